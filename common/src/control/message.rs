@@ -1,0 +1,140 @@
+//! The control messages, apart from how they are encoded.
+
+use std::fmt;
+
+use crate::block::{Lent, Returned};
+use crate::ids::{NodeId, PoolId, SessionId};
+
+/// The most blocks that one request or reply may list.
+pub const MAX_BLOCKS_PER_MESSAGE: usize = 8192;
+
+/// How verbs reach a server's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FabricKind {
+    /// InfiniBand or RoCE: the NIC runs the verbs.
+    Rdma,
+    /// One host: the client runs the verbs on a shared mapping.
+    Shm,
+    /// Any network: a server thread runs the verbs.
+    Tcp,
+    /// The simulator.
+    #[doc(hidden)]
+    Sim,
+}
+
+impl fmt::Display for FabricKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rdma => "rdma",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Sim => "sim",
+        })
+    }
+}
+
+/// Who a server is and how it stands. Asking for this needs no session.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServerInfo {
+    /// Its number in the cluster.
+    pub node: NodeId,
+    /// The cluster's name.
+    pub cluster: String,
+    /// The pool it lends.
+    pub pool: PoolId,
+    /// The `host:port` at which it expects other hosts to reach it.
+    pub address: String,
+    /// The fabrics it offers.
+    pub fabrics: Vec<FabricKind>,
+    /// What backs the pool, such as "2 MiB hugepages".
+    pub pages: String,
+    /// Whether the lock table is in the NIC's own memory.
+    pub locks_on_chip: bool,
+    /// The size of the whole pool.
+    pub pool_bytes: u64,
+    /// The sum of the sizes of the blocks that are handed out.
+    pub used_bytes: u64,
+    /// What is left for blocks.
+    pub free_bytes: u64,
+    /// Sessions that are open, or ended but not yet finished.
+    pub sessions: u32,
+}
+
+/// What a new session may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// The session's number.
+    pub session: SessionId,
+    /// How many words the lock table has: a power of two, the same for a pool's whole life.
+    pub lock_count: u32,
+    /// The offset of this session's log slots, each [`SLOT_BYTES`](crate::redo::SLOT_BYTES) long.
+    pub log_offset: u64,
+    /// How many log slots there are, from 1 to 64.
+    pub log_slots: u32,
+    /// The offset of eight words that start as zero and that only clients change, by CAS.
+    pub roots_offset: u64,
+}
+
+/// What a session asks of its server. A server answers requests in the order it gets them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// Asks for up to `count` blocks that hold `size` bytes each. Answered by [`Reply::Blocks`].
+    Allocate {
+        /// The bytes that each block must hold.
+        size: u32,
+        /// The most blocks wanted.
+        count: u32,
+    },
+    /// Gives blocks back. Answered by [`Reply::Done`].
+    Free(Vec<Returned>),
+    /// Asks what became of the holder of a lock. Answered by [`Reply::Session`].
+    Inquire(SessionId),
+    /// Starts a sweep, if this is the server's only unfinished session. No session is admitted
+    /// until the sweep or this session ends. Answered by [`Reply::Done`].
+    BeginSweep,
+    /// Names, by offset, blocks that the sweep must keep. Answered by [`Reply::Done`].
+    Keep(Vec<u64>),
+    /// Frees every block that was not kept, after zeroing as much of it as a node could fill.
+    /// Answered by [`Reply::Swept`].
+    FinishSweep,
+    /// Ends a sweep and frees nothing. Answered by [`Reply::Done`].
+    AbortSweep,
+}
+
+/// A server's answer to a [`Request`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// The request was carried out.
+    Done,
+    /// The blocks handed out: fewer than asked as the pool runs low, and none when it is full.
+    Blocks {
+        /// The blocks.
+        blocks: Vec<Lent>,
+        /// What the pool has left.
+        free_bytes: u64,
+    },
+    /// The state of the session that was asked about.
+    Session(SessionState),
+    /// What a sweep freed.
+    Swept {
+        /// How many blocks.
+        blocks: u64,
+        /// The sum of their sizes.
+        bytes: u64,
+    },
+    /// The request was not carried out, for this reason.
+    Refused(String),
+}
+
+/// Whether a session can still write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SessionState {
+    /// It may still write, so its locks stand.
+    Unfinished {
+        /// The client's process, if it is on the server's host.
+        pid: Option<u32>,
+    },
+    /// It is fenced and its redo records are replayed: anyone may take its locks.
+    Finished,
+}

@@ -1,0 +1,10 @@
+//! What Farleaf's clients and servers agree on: addresses, block sizes, the redo record, control
+//! messages and rendezvous.
+//!
+//! This crate is internal to Farleaf, and its API may change in any release.
+
+pub mod block;
+pub mod control;
+pub mod ids;
+pub mod probe;
+pub mod redo;

@@ -1,0 +1,1 @@
+//! An ordered key-value index in other machines' memory.

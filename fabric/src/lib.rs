@@ -1,0 +1,9 @@
+//! How Farleaf's clients reach a server's memory: the [`Fabric`] trait and its implementations.
+//!
+//! This crate is internal to Farleaf, and its API may change in any release.
+
+mod host;
+mod verb;
+
+pub use host::{BoxFuture, ConnectError, Connection, Control, Host, SessionEnded};
+pub use verb::{CasTarget, Fabric, FabricError, Posted, Run, Ticket, Verb, run};

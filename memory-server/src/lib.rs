@@ -1,0 +1,1 @@
+//! Lends this host's memory to Farleaf clients.

@@ -1,0 +1,1 @@
+//! Whole-system tests. They are in `system/` and `simulation/`, beside this folder.
