@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Farleaf, and its API may change in any release.
 
+pub mod drive;
 mod host;
 mod verb;
 
