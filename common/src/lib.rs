@@ -4,7 +4,10 @@
 //! This crate is internal to Farleaf, and its API may change in any release.
 
 pub mod block;
+pub mod conf;
 pub mod control;
 pub mod ids;
 pub mod probe;
 pub mod redo;
+pub mod units;
+pub mod url;

@@ -4,6 +4,8 @@
 
 pub mod drive;
 mod host;
+pub mod memory;
+pub mod net;
 mod verb;
 
 pub use host::{BoxFuture, ConnectError, Connection, Control, Host, SessionEnded};
