@@ -6,6 +6,8 @@ pub mod drive;
 mod host;
 pub mod memory;
 pub mod net;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod verb;
 
 pub use host::{BoxFuture, ConnectError, Connection, Control, Host, SessionEnded};

@@ -1,1 +1,3 @@
-//! Whole-system tests. They are in `system/` and `simulation/`, beside this folder.
+//! What the whole-system tests share. They are in `system/` and `simulation/`, beside this folder.
+
+pub mod history;
