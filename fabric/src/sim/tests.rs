@@ -49,7 +49,7 @@ fn on_seed<T>(seed: u64, pace: Pace, test: impl AsyncFn(Rig) -> T) -> T {
 /// Every result that `test` gives over many seeds.
 fn outcomes<T: Ord>(test: impl AsyncFn(Rig) -> T) -> BTreeSet<T> {
     let pace = |seed| Pace::Chaos(Chaos::draw(&mut Rng::with_seed(seed)));
-    (0..3000).map(|seed| on_seed(seed, pace(seed), &test)).collect()
+    (0..10_000).map(|seed| on_seed(seed, pace(seed), &test)).collect()
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_racing_read_sees_any_subset_of_a_write() {
     let seen = outcomes(async |rig| {
         let mut bytes = [0; 32];
         rig.link.post(&mut [Verb::Write { offset: 0, from: &ONES }]).unwrap();
-        rig.sim.sleep(Duration::from_nanos(700)).await;
+        rig.sim.sleep(Duration::from_nanos(rig.sim.random() % 2000)).await;
         run(&rig.link, &mut [Verb::Read { offset: 0, into: &mut bytes }]).await.unwrap();
         set_words(&bytes)
     });
