@@ -8,6 +8,7 @@ pub mod memory;
 pub mod net;
 #[cfg(feature = "sim")]
 pub mod sim;
+pub mod tcp;
 mod verb;
 
 pub use host::{BoxFuture, ConnectError, Connection, Control, Host, SessionEnded};

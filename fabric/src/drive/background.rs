@@ -122,5 +122,8 @@ fn tick() {
         lane.flush();
         lane.reap();
         lane.expire(now);
+        if lane.is_busy() && lane.backed_up().is_some() {
+            adopt(lane);
+        }
     }
 }

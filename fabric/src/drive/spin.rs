@@ -22,22 +22,20 @@ impl Spinner {
         Self { resting_until: Instant::now(), rest: MIN_REST }
     }
 
-    /// Yields the core and returns true, or returns false if it is time to sleep instead.
-    /// `now` is kept up to date.
-    pub fn pause(&mut self, now: &mut Instant, give_up: Instant) -> bool {
+    /// Yields the core and returns the time, or returns `None` if it is time to sleep instead.
+    pub fn pause(&mut self, give_up: Instant) -> Option<Instant> {
         let before = Instant::now();
-        *now = before;
         if before >= give_up || before < self.resting_until {
-            return false;
+            return None;
         }
         std::thread::yield_now();
-        *now = Instant::now();
-        let took = *now - before;
+        let now = Instant::now();
+        let took = now - before;
         if took >= SLOW_YIELD {
             let polled_for = before - self.resting_until;
             self.rest = if polled_for < took * 4 { MAX_REST.min(self.rest * 4) } else { MIN_REST };
-            self.resting_until = *now + self.rest;
+            self.resting_until = now + self.rest;
         }
-        true
+        Some(now)
     }
 }

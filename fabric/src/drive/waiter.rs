@@ -70,6 +70,10 @@ impl Waiter {
         let spin = self.lanes.iter().map(|lane| lane.spin()).max().unwrap_or(DEFAULT_SPIN);
         let mut now = Instant::now();
         let mut give_up = now + spin;
+        // Threads that are waiting for this core get to add their batches to the same flush.
+        if self.lanes.iter().any(|lane| lane.attendants.load(SeqCst) > 1) {
+            self.spinner.pause(give_up);
+        }
         loop {
             let progressed = self.turn();
             self.timers.fire_due(now);
@@ -79,8 +83,9 @@ impl Waiter {
             if progressed {
                 give_up = now + spin;
             }
-            if !self.spinner.pause(&mut now, until.map_or(give_up, |until| until.min(give_up))) {
-                return false;
+            match self.spinner.pause(until.map_or(give_up, |until| until.min(give_up))) {
+                Some(later) => now = later,
+                None => return false,
             }
         }
     }

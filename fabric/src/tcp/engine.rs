@@ -1,0 +1,71 @@
+//! The server's side of the TCP fabric: its threads, and the sessions that they serve.
+
+use std::io;
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::MAX_CONNECTIONS;
+use super::worker::{Link, Worker};
+use crate::memory::{LockTable, Memory};
+
+/// The threads that run clients' verbs on one pool. They stop when it and its sessions are dropped.
+pub struct Engine {
+    workers: Arc<[Worker]>,
+}
+
+impl Engine {
+    /// Starts `threads` threads, and at least one.
+    pub fn start(memory: Arc<Memory>, locks: LockTable, threads: usize) -> io::Result<Self> {
+        let workers = (0..threads.max(1)).map(|_| Worker::start(memory.clone(), locks));
+        Ok(Self { workers: workers.collect::<io::Result<_>>()? })
+    }
+
+    /// A session that has no connections yet.
+    pub fn session(&self) -> Session {
+        Session { workers: self.workers.clone(), links: Mutex::new(Some(Vec::new())) }
+    }
+
+    /// How many verbs have run. A long one counts once for each frame.
+    pub fn verbs(&self) -> u64 {
+        self.workers.iter().map(Worker::verbs).sum()
+    }
+}
+
+/// The data connections of one session. Dropping it fences them.
+pub struct Session {
+    workers: Arc<[Worker]>,
+    /// `None` once fenced.
+    links: Mutex<Option<Vec<Arc<Link>>>>,
+}
+
+impl Session {
+    /// Starts running the verbs that arrive on `stream`, whose peer has been authenticated.
+    pub fn adopt(&self, stream: TcpStream) -> io::Result<()> {
+        let mut links = self.links.lock();
+        let links = links.as_mut().ok_or_else(|| io::Error::other("the session has ended"))?;
+        if links.len() >= MAX_CONNECTIONS {
+            let text = format!("a session may have at most {MAX_CONNECTIONS} data connections");
+            return Err(io::Error::other(text));
+        }
+        let idlest = self.workers.iter().min_by_key(|worker| worker.connections());
+        links.push(idlest.unwrap_or(&self.workers[0]).adopt(stream)?);
+        Ok(())
+    }
+
+    /// Closes the connections, and returns once no verb of this session can land any more. What
+    /// has arrived but not begun to run is thrown away. It waits only for verbs that are running,
+    /// never for the network.
+    pub fn fence(&self) {
+        // The lock is held throughout, so that a second caller does not return before the first.
+        let mut links = self.links.lock();
+        links.take().into_iter().flatten().for_each(|link| link.close());
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.fence();
+    }
+}
