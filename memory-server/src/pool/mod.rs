@@ -1,0 +1,214 @@
+//! A pool and its sessions: all of the server that has no clock and no sockets.
+//!
+//! The daemon and the simulator both drive this. It is not part of the stable API.
+
+mod allocator;
+mod layout;
+mod runs;
+mod sessions;
+mod store;
+mod sweep;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use farleaf_common::block::{Lent, MAX_BLOCK_BYTES, Returned, Tag, block_size};
+use farleaf_common::control::{MAX_BLOCKS_PER_MESSAGE, Reply, Request, ServerInfo};
+use farleaf_common::ids::{Incarnation, SessionId};
+use farleaf_common::probe::{Rule, follows};
+use farleaf_fabric::memory::{LockTable, Memory};
+
+use allocator::Allocator;
+pub(crate) use layout::BOOT_AT;
+pub use layout::{Geometry, Header, Identity, MAX_SESSIONS, POOL_VERSION, SUPERBLOCK_BYTES};
+use layout::{Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT};
+pub use sessions::NotAdmitted;
+use store::Store;
+use sweep::Sweep;
+
+/// The most that one request is given, so that it holds up other sessions only briefly.
+pub const MAX_ALLOCATION_BYTES: u32 = 16 << 20;
+
+/// Why a pool cannot be made or opened.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PoolError {
+    /// The memory holds something else.
+    #[error("it is not a Farleaf pool")]
+    Foreign,
+    /// A later version made it.
+    #[error(
+        "it has the newer format {0}, and this server reads {POOL_VERSION}; upgrade the server"
+    )]
+    Newer(u64),
+    /// Its end is missing.
+    #[error("it is truncated: it has {actual_bytes} bytes and needs {pool_bytes}")]
+    Truncated {
+        /// How long it is.
+        actual_bytes: u64,
+        /// How long it should be.
+        pool_bytes: u64,
+    },
+    /// Its tables make no sense.
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+    /// No pool can be made as asked.
+    #[error("{0}")]
+    Settings(String),
+}
+
+/// One server's memory, with the blocks and sessions that it has handed out.
+pub struct Pool {
+    store: Store,
+    header: Header,
+    layout: Layout,
+    allocator: Allocator,
+    /// Each unfinished session's place in the session table.
+    sessions: BTreeMap<SessionId, u32>,
+    vacant: BTreeSet<u32>,
+    sweep: Option<Sweep>,
+}
+
+impl Pool {
+    /// Makes an empty pool of `memory`, which must be all zeroes.
+    pub fn format(
+        memory: Arc<Memory>,
+        geometry: Geometry,
+        identity: Identity,
+    ) -> Result<Self, PoolError> {
+        let header = Header { pool_bytes: memory.len(), geometry, identity };
+        let layout = Layout::new(header.pool_bytes, geometry)?;
+        let mut store = Store::new(memory);
+        store.back(0, layout.page_table).map_err(|error| {
+            PoolError::Settings(format!("no memory or file space is left for the pool: {error}"))
+        })?;
+        store.set(NEXT_SESSION_AT, 1);
+        store.set(NEXT_INCARNATION_AT, 1);
+        store.write(0, &header.encode()?);
+        Ok(Self {
+            allocator: Allocator::empty(layout),
+            sessions: BTreeMap::new(),
+            vacant: (0..geometry.max_sessions).collect(),
+            sweep: None,
+            store,
+            header,
+            layout,
+        })
+    }
+
+    /// Opens the pool that an earlier server left in `memory`. If that fails, nothing is changed.
+    ///
+    /// The earlier server's sessions are still [`unfinished`](Self::unfinished). The caller must
+    /// [`finish`](Self::finish) those that can no longer write before it opens any.
+    pub fn reopen(memory: Arc<Memory>) -> Result<Self, PoolError> {
+        let mut superblock = vec![0; memory.len().min(SUPERBLOCK_BYTES as u64) as usize];
+        let store = Store::new(memory);
+        store.read(0, &mut superblock);
+        let header = Header::decode(&superblock, store.memory().len())?;
+        let layout = Layout::new(header.pool_bytes, header.geometry)?;
+        let marks = [NEXT_SESSION_AT, NEXT_INCARNATION_AT];
+        if marks.iter().any(|&at| !(1..1 << 63).contains(&store.get(at))) {
+            return Err(PoolError::Damaged("a high-water mark is impossible".into()));
+        }
+        let (sessions, vacant) = sessions::recover(&store, layout, header.geometry.max_sessions)?;
+        let allocator = Allocator::recover(&store, layout)?;
+        if !follows(Rule::HighWaterMarks) {
+            marks.into_iter().for_each(|at| store.set(at, 1));
+        }
+        Ok(Self { store, header, layout, allocator, sessions, vacant, sweep: None })
+    }
+
+    /// The memory that clients' verbs act on.
+    pub fn memory(&self) -> &Arc<Memory> {
+        self.store.memory()
+    }
+
+    /// The pool's size, geometry and identity.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// Where the lock table is, unless a NIC holds it.
+    pub fn locks(&self) -> LockTable {
+        LockTable { offset: self.layout.locks, count: self.header.geometry.lock_count }
+    }
+
+    /// How the pool stands. The caller fills in the address and the fabrics.
+    pub fn info(&self) -> ServerInfo {
+        let Identity { pool, node, cluster } = self.header.identity.clone();
+        ServerInfo {
+            node,
+            cluster,
+            pool,
+            address: String::new(),
+            fabrics: Vec::new(),
+            pages: self.memory().pages().to_string(),
+            locks_on_chip: false,
+            pool_bytes: self.header.pool_bytes,
+            used_bytes: self.allocator.used_bytes(),
+            free_bytes: self.allocator.free_bytes(),
+            sessions: self.sessions.len() as u32,
+        }
+    }
+
+    /// Every block that is handed out, with its size, in order of offset.
+    pub fn blocks(&self) -> impl Iterator<Item = (Lent, u32)> {
+        let blocks =
+            (0..self.layout.pages).flat_map(|at| self.allocator.blocks_at(&self.store, at));
+        blocks.map(|block| {
+            let incarnation = Incarnation(self.store.get(block.offset));
+            (Lent { offset: block.offset, incarnation }, block.bytes() as u32)
+        })
+    }
+
+    /// Carries out one request of `session`.
+    pub fn handle(&mut self, session: SessionId, request: Request) -> Reply {
+        if !self.sessions.contains_key(&session) {
+            return Reply::Refused(format!("{session} has ended"));
+        }
+        let reply = match request {
+            Request::Allocate { size, count } => self.allocate(size, count),
+            Request::Free(blocks) => {
+                blocks.into_iter().for_each(|block| self.free(block));
+                Ok(Reply::Done)
+            }
+            Request::Inquire(holder) => Ok(Reply::Session(self.state_of(holder))),
+            Request::BeginSweep => self.begin_sweep(session),
+            Request::Keep(offsets) => self.keep(session, &offsets),
+            Request::FinishSweep => self.finish_sweep(session),
+            Request::AbortSweep => {
+                self.abort_sweep(session);
+                Ok(Reply::Done)
+            }
+        };
+        reply.unwrap_or_else(Reply::Refused)
+    }
+
+    fn allocate(&mut self, size: u32, count: u32) -> Result<Reply, String> {
+        if size > MAX_BLOCK_BYTES {
+            return Err(format!("a block holds at most {MAX_BLOCK_BYTES} bytes, not {size}"));
+        }
+        let size = block_size(size);
+        let count = (count.min(MAX_ALLOCATION_BYTES / size) as usize).min(MAX_BLOCKS_PER_MESSAGE);
+        let blocks = self.allocator.allocate(&mut self.store, size, count);
+        if let Some(sweep) = &mut self.sweep {
+            // Whoever asked for these holds them, although no tree names them yet.
+            let lent =
+                blocks.iter().filter_map(|lent| self.allocator.find(&self.store, lent.offset));
+            lent.for_each(|block| sweep.keep(block));
+        }
+        Ok(Reply::Blocks { blocks, free_bytes: self.allocator.free_bytes() })
+    }
+
+    fn free(&mut self, Returned { offset, tag }: Returned) {
+        if let Some(block) = self.allocator.find(&self.store, offset)
+            && block.offset == offset
+            && (Tag::from_bits(self.store.get(offset)) == tag
+                || !follows(Rule::FreeNamesIncarnation))
+        {
+            self.allocator.free(&self.store, block);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
