@@ -9,5 +9,6 @@ pub mod control;
 pub mod ids;
 pub mod probe;
 pub mod redo;
+pub mod rendezvous;
 pub mod units;
 pub mod url;

@@ -1,5 +1,10 @@
 //! What a client and a server say to each other over a control connection.
+//!
+//! A connection starts with the [`handshake`], and then carries the frames of [`wire`].
 
+mod codec;
+pub mod handshake;
 mod message;
+pub mod wire;
 
 pub use message::*;

@@ -1,0 +1,177 @@
+//! Choosing a fabric, and opening a session on it.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use farleaf_common::control::handshake::Secret;
+use farleaf_common::control::wire::{Malformed, ToClient, ToServer, Welcome};
+use farleaf_common::control::{FabricKind, Grant, ServerInfo};
+use tokio::net::{TcpStream, UnixStream};
+
+use super::NetOptions;
+use super::channel::{ChannelError, Stream};
+use super::dial::{DialError, ask, dial, introduce};
+use super::link::Link;
+use crate::memory::LockTable;
+use crate::shm::{self, ShmFabric};
+use crate::tcp::{self, TcpFabric};
+use crate::{Connection, Fabric, FabricError, Posted, Ticket, Verb};
+
+/// No server gets heartbeats faster than a lease this short calls for.
+const MIN_LEASE_MILLIS: u32 = 50;
+
+/// A server that has said who it is, and what this client brings to it.
+pub(super) struct Attach<'a> {
+    pub welcome: Welcome,
+    pub secret: &'a Secret,
+    pub options: &'a NetOptions,
+}
+
+impl Attach<'_> {
+    /// Opens a session on `wanted`, or else on the best fabric that works from this host.
+    pub async fn open(
+        self,
+        control: TcpStream,
+        wanted: Option<FabricKind>,
+    ) -> Result<Connection, DialError> {
+        let offered = &self.welcome.info.fabrics;
+        let usable = |kind| offered.contains(&kind) && wanted.is_none_or(|wanted| wanted == kind);
+        if usable(FabricKind::Rdma) {
+            return self.rdma(control).await;
+        }
+        if usable(FabricKind::Shm) {
+            match self.shm().await {
+                Err(DialError::Refused(why)) if usable(FabricKind::Tcp) => {
+                    tracing::debug!(%why, "passed over shm");
+                }
+                opened => return opened,
+            }
+        }
+        if usable(FabricKind::Tcp) {
+            return self.tcp(control).await;
+        }
+        let offered = Vec::from_iter(offered.iter().map(FabricKind::to_string)).join(" and ");
+        let wanted = wanted.map_or("any that this client knows".into(), |kind| kind.to_string());
+        Err(DialError::Refused(format!(
+            "it offers the fabric {offered}, not {wanted}; change the URL's ?fabric= or the server's --fabric"
+        )))
+    }
+
+    async fn rdma(&self, _control: TcpStream) -> Result<Connection, DialError> {
+        let why =
+            "it serves rdma, which this client was built without; build it with `--features rdma`";
+        Err(DialError::Refused(why.into()))
+    }
+
+    /// An shm session's control connection is a Unix socket, which can carry the pool's file and
+    /// tells the server whose process this is.
+    async fn shm(&self) -> Result<Connection, DialError> {
+        let elsewhere = || {
+            let why = "shm works only on its host and in its network namespace; use tcp from here";
+            DialError::Refused(why.into())
+        };
+        let mut control = match UnixStream::connect(format!("\0{}", self.welcome.shm_socket)).await
+        {
+            Ok(control) => control,
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EMFILE)) => {
+                return Err(error.into());
+            }
+            Err(_) => return Err(elsewhere()),
+        };
+        if introduce(&mut control, self.secret).await?.info.pool != self.welcome.info.pool {
+            return Err(elsewhere());
+        }
+        let (grant, payload) = self.request(&mut control, FabricKind::Shm, Vec::new()).await?;
+        let offset =
+            payload.try_into().map(u64::from_le_bytes).map_err(|_| ChannelError::UNEXPECTED)?;
+        let file = shm::os::receive_file(&control).await?;
+        let locks = LockTable { offset, count: grant.lock_count };
+        let fabric = ShmFabric::new(file, self.welcome.info.pool_bytes, locks)
+            .map_err(|error| DialError::Refused(format!("its pool cannot be mapped: {error}")))?;
+        Ok(self.connection(grant, Link::start(control, None, self.options.timeout), fabric))
+    }
+
+    async fn tcp(&self, mut control: TcpStream) -> Result<Connection, DialError> {
+        let server = control.peer_addr()?;
+        let (grant, ticket) = self.request(&mut control, FabricKind::Tcp, Vec::new()).await?;
+        let link = self.leased(control);
+        let join = ToServer::Join { session: grant.session, ticket };
+        let count = self.options.connections.unwrap_or_else(tcp::default_parallelism);
+        let mut streams = Vec::new();
+        for _ in 0..count.clamp(1, tcp::MAX_CONNECTIONS) {
+            let (mut stream, _) = dial(server, self.secret).await?;
+            if ask(&mut stream, &join).await? != ToClient::Joined {
+                return Err(ChannelError::UNEXPECTED.into());
+            }
+            streams.push(stream.into_std()?);
+        }
+        let pool_bytes = self.welcome.info.pool_bytes;
+        let fabric = TcpFabric::new(streams, pool_bytes, grant.lock_count, self.options.timeout)?;
+        Ok(self.connection(grant, link, fabric))
+    }
+
+    /// Asks for a session, and returns its grant and the fabric's answer to `payload`.
+    async fn request(
+        &self,
+        control: &mut impl Stream,
+        fabric: FabricKind,
+        payload: Vec<u8>,
+    ) -> Result<(Grant, Vec<u8>), DialError> {
+        match ask(control, &ToServer::Open { fabric, payload }).await? {
+            ToClient::Opened { grant, .. } if !grant.is_possible(self.welcome.info.pool_bytes) => {
+                Err(ChannelError::from(Malformed("its grant does not fit its pool")).into())
+            }
+            ToClient::Opened { grant, payload } => Ok((grant, payload)),
+            _ => Err(ChannelError::UNEXPECTED.into()),
+        }
+    }
+
+    /// Starts the heartbeats, which must run while the fabric is still being set up.
+    fn leased(&self, control: TcpStream) -> Link {
+        let lease = Duration::from_millis(self.welcome.lease_millis.max(MIN_LEASE_MILLIS).into());
+        Link::start(control, Some(lease), self.options.timeout)
+    }
+
+    fn connection(&self, grant: Grant, link: Link, fabric: impl Fabric + 'static) -> Connection {
+        let fabric = Arc::new(fabric);
+        link.watch_over(fabric.clone());
+        let info = &self.welcome.info;
+        let server = ServerInfo { sessions: info.sessions.saturating_add(1), ..info.clone() };
+        Connection { server, grant, fabric: Box::new(Watched(fabric)), control: Box::new(link) }
+    }
+}
+
+/// A fabric that its control connection can also close.
+struct Watched<F>(Arc<F>);
+
+impl<F: Fabric> Fabric for Watched<F> {
+    fn kind(&self) -> FabricKind {
+        self.0.kind()
+    }
+
+    fn post(&self, verbs: &mut [Verb<'_>]) -> Result<Posted, FabricError> {
+        self.0.post(verbs)
+    }
+
+    fn poll(
+        &self,
+        ticket: Ticket,
+        verbs: &mut [Verb<'_>],
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), FabricError>> {
+        self.0.poll(ticket, verbs, cx)
+    }
+
+    fn abandon(&self, ticket: Ticket) {
+        self.0.abandon(ticket);
+    }
+
+    fn prefetch(&self, offset: u64, len: usize) {
+        self.0.prefetch(offset, len);
+    }
+
+    fn close(&self) {
+        self.0.close();
+    }
+}

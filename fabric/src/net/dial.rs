@@ -1,0 +1,106 @@
+//! Reaching a server, as far as its welcome and the answer to a first message.
+
+use std::io;
+use std::time::Duration;
+
+use farleaf_common::control::handshake::{Mismatch, Secret};
+use farleaf_common::control::wire::{ToClient, ToServer, Welcome};
+use tokio::net::TcpStream;
+
+use super::channel::{self, ChannelError, Stream};
+use crate::ConnectError;
+
+/// Why a server cannot be used. The text describes the server.
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    /// Trying again may work.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The handshake failed.
+    #[error(transparent)]
+    Mismatch(Mismatch),
+    /// Something else is set up wrongly.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl DialError {
+    pub(super) fn at(self, address: &str) -> ConnectError {
+        match self {
+            Self::Unreachable(why) => ConnectError::Unreachable(format!(
+                "cannot reach the memory server at {address}: {why}"
+            )),
+            why => {
+                ConnectError::Refused(format!("cannot use the memory server at {address}: {why}"))
+            }
+        }
+    }
+}
+
+impl From<ChannelError> for DialError {
+    fn from(error: ChannelError) -> Self {
+        match error {
+            ChannelError::Mismatch(mismatch) => Self::Mismatch(mismatch),
+            ChannelError::Malformed(_) => Self::Refused(error.to_string()),
+            ChannelError::Closed | ChannelError::Io(_) => Self::Unreachable(error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        let cure = match error.raw_os_error() {
+            Some(libc::ECONNREFUSED) => "check that memory-server is running and listens there",
+            Some(libc::EMFILE) => "raise `ulimit -n`",
+            _ => return ChannelError::from(error).into(),
+        };
+        Self::Unreachable(format!("{error}; {cure}"))
+    }
+}
+
+/// Connects to the server at `address`, passes the handshake, and hears who it is.
+pub async fn dial(
+    address: impl tokio::net::ToSocketAddrs,
+    secret: &Secret,
+) -> Result<(TcpStream, Welcome), DialError> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.set_nodelay(true)?;
+    let welcome = introduce(&mut stream, secret).await?;
+    Ok((stream, welcome))
+}
+
+pub(super) async fn introduce(
+    stream: &mut impl Stream,
+    secret: &Secret,
+) -> Result<Welcome, DialError> {
+    channel::greet(stream, secret).await?;
+    match answer(stream).await? {
+        ToClient::Welcome(welcome) => Ok(welcome),
+        _ => Err(ChannelError::UNEXPECTED.into()),
+    }
+}
+
+pub(super) async fn ask(
+    stream: &mut impl Stream,
+    message: &ToServer,
+) -> Result<ToClient, DialError> {
+    channel::send(stream, message).await?;
+    answer(stream).await
+}
+
+async fn answer(stream: &mut impl Stream) -> Result<ToClient, DialError> {
+    match channel::receive(stream).await? {
+        ToClient::Closing { why, retry: true } => Err(DialError::Unreachable(why)),
+        ToClient::Closing { why, retry: false } => Err(DialError::Refused(why)),
+        message => Ok(message),
+    }
+}
+
+/// Gives `attempt` until `timeout`.
+pub async fn within<T>(
+    timeout: Duration,
+    attempt: impl Future<Output = Result<T, DialError>>,
+) -> Result<T, DialError> {
+    let silent = |_| DialError::Unreachable(format!("it gave no answer within {timeout:?}"));
+    tokio::time::timeout(timeout, attempt).await.map_err(silent)?
+}

@@ -1,0 +1,109 @@
+//! Prometheus metrics and a health check, over just enough HTTP.
+
+use std::convert::Infallible;
+use std::fmt::Write;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
+
+use super::Daemon;
+use super::listen::ACCEPT_PAUSE;
+
+const MAX_REQUEST_BYTES: u64 = 8 << 10;
+const MAX_OPEN_REQUESTS: usize = 64;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Counter(AtomicU64);
+
+impl Counter {
+    /// Returns the new count.
+    pub fn add(&self, amount: u64) -> u64 {
+        self.0.fetch_add(amount, Ordering::Relaxed) + amount
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub sessions: Counter,
+    pub fencings: Counter,
+    pub expired_leases: Counter,
+    pub replays: Counter,
+    pub dropped_connections: Counter,
+}
+
+pub(super) async fn serve(listener: Option<TcpListener>, daemon: &Arc<Daemon>) -> Infallible {
+    let Some(listener) = listener else { return std::future::pending().await };
+    let mut requests = JoinSet::new();
+    loop {
+        tokio::select! {
+            Some(_) = requests.join_next() => {}
+            accepted = listener.accept(), if requests.len() < MAX_OPEN_REQUESTS => match accepted {
+                Ok((stream, _)) => {
+                    requests.spawn(tokio::time::timeout(REQUEST_TIMEOUT, answer(stream, daemon.clone())));
+                }
+                Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+            },
+        }
+    }
+}
+
+async fn answer(mut stream: TcpStream, daemon: Arc<Daemon>) -> io::Result<()> {
+    let mut request = Vec::new();
+    let mut limited = (&mut stream).take(MAX_REQUEST_BYTES);
+    while !request.windows(4).any(|end| end == b"\r\n\r\n") && !request.ends_with(b"\n\n") {
+        if limited.read_buf(&mut request).await? == 0 {
+            return Ok(());
+        }
+    }
+    let mut words = request.split(|byte| b" ?".contains(byte));
+    let method = words.next().unwrap_or_default();
+    let (status, body) = match (method, words.next().unwrap_or_default()) {
+        (b"GET" | b"HEAD", b"/metrics") => ("200 OK", render(&daemon)),
+        (b"GET" | b"HEAD", b"/health" | b"/healthz") => ("200 OK", "ok\n".into()),
+        (b"GET" | b"HEAD", _) => ("404 Not Found", "try /metrics or /health\n".into()),
+        _ => ("405 Method Not Allowed", "use GET\n".into()),
+    };
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
+         Content-Length: {}\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if method == b"HEAD" { "" } else { &body },
+    );
+    stream.write_all(response.as_bytes()).await
+}
+
+#[rustfmt::skip]
+fn render(daemon: &Daemon) -> String {
+    let (info, counters) = (daemon.info(), &daemon.counters);
+    let max_sessions = daemon.pool.lock().header().geometry.max_sessions;
+    let metrics = [
+        ("pool_bytes", info.pool_bytes, "The size of the pool."),
+        ("pool_used_bytes", info.used_bytes, "The blocks that are handed out."),
+        ("pool_free_bytes", info.free_bytes, "What is left for blocks."),
+        ("sessions", info.sessions.into(), "Sessions that are not finished."),
+        ("sessions_max", max_sessions.into(), "The most sessions that the pool has logs for."),
+        ("sessions_opened_total", counters.sessions.get(), "Sessions opened."),
+        ("fencings_total", counters.fencings.get(), "Sessions that ended with no goodbye."),
+        ("leases_expired_total", counters.expired_leases.get(), "Clients fenced for silence."),
+        ("replays_total", counters.replays.get(), "Redo records replayed."),
+        ("connections_dropped_total", counters.dropped_connections.get(), "Connections dropped before a session."),
+        ("tcp_verbs_total", daemon.fabrics.tcp_verbs(), "Verbs run for tcp clients."),
+    ];
+    let mut text = String::new();
+    for (name, value, help) in metrics {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let name = format!("farleaf_{name}");
+        let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {value}");
+    }
+    text
+}

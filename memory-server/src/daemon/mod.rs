@@ -1,0 +1,168 @@
+//! The running server: a [`Pool`] with sockets and a clock around it.
+//!
+//! One thread does all of this. Verbs never pass through it.
+
+mod fabrics;
+mod listen;
+mod lobby;
+mod metrics;
+mod os;
+mod pool_file;
+mod publish;
+mod session;
+mod storage;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farleaf_common::control::handshake::Secret;
+use farleaf_common::control::wire::Welcome;
+use farleaf_common::control::{FabricKind, ServerInfo};
+use farleaf_common::units::format_size;
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::pool::Pool;
+use crate::{Error, ServerBuilder};
+use fabrics::{Fabrics, Plan};
+use listen::Listener;
+use lobby::Lobby;
+use metrics::Counters;
+use publish::Publisher;
+use storage::Storage;
+
+/// How long a stopping server waits for shm clients to let go of the pool.
+const STOP_GRACE: Duration = Duration::from_secs(2);
+
+/// What all connections share.
+struct Daemon {
+    pool: Mutex<Pool>,
+    fabrics: Fabrics,
+    secret: Secret,
+    lease: Duration,
+    address: String,
+    lobby: Lobby,
+    counters: Counters,
+    stopping: watch::Sender<bool>,
+}
+
+impl Daemon {
+    fn info(&self) -> ServerInfo {
+        ServerInfo {
+            address: self.address.clone(),
+            fabrics: self.fabrics.kinds(),
+            locks_on_chip: self.fabrics.locks_on_chip(),
+            ..self.pool.lock().info()
+        }
+    }
+
+    fn welcome(&self) -> Welcome {
+        Welcome {
+            info: self.info(),
+            lease_millis: self.lease.as_millis() as u32,
+            shm_socket: self.fabrics.shm_socket().to_owned(),
+            advert: self.fabrics.advert(),
+        }
+    }
+
+    /// Completes when the server begins to stop.
+    async fn stopping(&self) {
+        let _ = self.stopping.subscribe().wait_for(|stopping| *stopping).await;
+    }
+}
+
+/// A server that has all it needs, and has not yet admitted anyone.
+pub(crate) struct Starting {
+    daemon: Arc<Daemon>,
+    storage: Storage,
+    listener: Listener,
+    metrics: Option<TcpListener>,
+    publisher: Option<Publisher>,
+    tasks: JoinSet<()>,
+}
+
+impl Starting {
+    /// All that can be refused without the pool is tried first, so that it leaves no file behind.
+    pub async fn new(settings: ServerBuilder) -> Result<Self, Error> {
+        let secret = Secret::load(settings.secret.as_deref(), settings.secret_file.as_deref())
+            .map_err(Error::Settings)?;
+        os::raise_file_limit();
+        let listener = Listener::bind(&settings, &secret)?;
+        let metrics = settings.metrics.as_deref().map(listen::bind_metrics).transpose()?;
+        let plan = Plan::new(&settings)?;
+        let mut publisher = Publisher::new(&settings, &listener.address, &secret);
+        if let Some(publisher) = &mut publisher {
+            publisher.claim().await?;
+        }
+        let (pool, storage, fabrics) = match Self::lend(&settings, plan) {
+            Ok(lent) => lent,
+            Err(error) => {
+                publish::withdraw(publisher).await;
+                return Err(error);
+            }
+        };
+        let daemon = Arc::new(Daemon {
+            pool: Mutex::new(pool),
+            fabrics,
+            secret,
+            lease: settings.lease,
+            address: listener.address.clone(),
+            lobby: Lobby::default(),
+            counters: Counters::default(),
+            stopping: watch::Sender::new(false),
+        });
+        let mut tasks = JoinSet::new();
+        session::inherit(&daemon, &mut tasks);
+        Ok(Self { daemon, storage, listener, metrics, publisher, tasks })
+    }
+
+    fn lend(settings: &ServerBuilder, plan: Plan) -> Result<(Pool, Storage, Fabrics), Error> {
+        let (pool, storage) = Storage::open(settings, &plan)?;
+        match Fabrics::start(plan, &pool, storage.file()) {
+            Ok(fabrics) => Ok((pool, storage, fabrics)),
+            Err(error) => storage.close(&pool).and(Err(error)),
+        }
+    }
+
+    pub fn info(&self) -> ServerInfo {
+        self.daemon.info()
+    }
+
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics.as_ref().and_then(|listener| listener.local_addr().ok())
+    }
+
+    /// Serves until `stop` completes, then ends every session and closes the pool.
+    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self { daemon, storage, listener, metrics, mut publisher, mut tasks } = self;
+        let info = daemon.info();
+        tracing::info!(
+            node = info.node.0,
+            cluster = %info.cluster,
+            address = %info.address,
+            fabrics = %Vec::from_iter(info.fabrics.iter().map(FabricKind::to_string)).join(","),
+            locks = %if info.locks_on_chip { "on-chip" } else { "host" },
+            "lending {} on {}",
+            format_size(info.pool_bytes),
+            info.pages,
+        );
+        tokio::select! {
+            () = stop => {}
+            never = listener.serve(&daemon, &mut tasks) => match never {},
+            never = metrics::serve(metrics, &daemon) => match never {},
+            never = publish::keep_listed(&mut publisher) => match never {},
+        }
+        drop(listener);
+        daemon.stopping.send_replace(true);
+        let sessions_end = async { while tasks.join_next().await.is_some() {} };
+        let _ = tokio::join!(
+            tokio::time::timeout(STOP_GRACE, sessions_end),
+            publish::withdraw(publisher)
+        );
+        tasks.shutdown().await;
+        storage.close(&daemon.pool.lock()).inspect(|()| tracing::info!("stopped"))
+    }
+}

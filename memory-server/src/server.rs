@@ -1,0 +1,115 @@
+//! The handle of a running server.
+
+use std::net::SocketAddr;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use farleaf_common::control::{FabricKind, ServerInfo};
+use tokio::sync::oneshot;
+
+use crate::daemon::Starting;
+use crate::error::cannot;
+use crate::{Error, ServerBuilder};
+
+/// A memory server that runs on threads of this process. Dropping it stops it.
+///
+/// ```
+/// use memory_server::{FabricKind, Server};
+///
+/// let server = Server::builder().size(64 << 20).fabrics([FabricKind::Tcp]).start()?;
+/// assert_eq!(server.url(), format!("farleaf://{}", server.address()));
+/// server.stop()?;
+/// # Ok::<(), memory_server::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Server {
+    info: ServerInfo,
+    metrics: Option<SocketAddr>,
+    running: Option<Running>,
+}
+
+#[derive(Debug)]
+struct Running {
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<Result<(), Error>>,
+}
+
+impl Server {
+    /// The default settings: node 0, on a free port of 127.0.0.1.
+    pub fn builder() -> ServerBuilder {
+        ServerBuilder::default()
+    }
+
+    pub(crate) fn start(settings: ServerBuilder) -> Result<Self, Error> {
+        let (stop, stopped) = oneshot::channel();
+        let (report, reported) = mpsc::channel();
+        // The runtime lives and dies on its own thread, so the caller may be inside another.
+        let serve = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let runtime = runtime.map_err(cannot("start the server's runtime"))?;
+            let outcome = runtime.block_on(async {
+                let starting = Starting::new(settings).await?;
+                let _ = report.send((starting.info(), starting.metrics_address()));
+                starting.serve(async { _ = stopped.await }).await
+            });
+            runtime.shutdown_background();
+            outcome
+        };
+        let thread = thread::Builder::new().name("farleaf-server".into()).spawn(serve);
+        let running =
+            Running { stop, thread: thread.map_err(cannot("start the server's thread"))? };
+        match reported.recv() {
+            Ok((info, metrics)) => Ok(Self { info, metrics, running: Some(running) }),
+            Err(_) => Err(running.stop().err().unwrap_or_else(crashed)),
+        }
+    }
+
+    /// The `host:port` at which clients reach the server.
+    pub fn address(&self) -> &str {
+        &self.info.address
+    }
+
+    /// The URL of a cluster of this server alone.
+    pub fn url(&self) -> String {
+        format!("farleaf://{}", self.address())
+    }
+
+    /// The fabrics that it serves.
+    pub fn fabrics(&self) -> &[FabricKind] {
+        &self.info.fabrics
+    }
+
+    /// What backs its pool, such as "2 MiB hugepages".
+    pub fn pages(&self) -> &str {
+        &self.info.pages
+    }
+
+    /// Where it serves its metrics, if it does.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics
+    }
+
+    /// Ends every session and closes the pool file cleanly. Unlike a drop, it reports a failure.
+    pub fn stop(mut self) -> Result<(), Error> {
+        self.running.take().map_or(Ok(()), Running::stop)
+    }
+}
+
+impl Running {
+    fn stop(self) -> Result<(), Error> {
+        drop(self.stop);
+        self.thread.join().map_err(|_| crashed())?
+    }
+}
+
+fn crashed() -> Error {
+    Error::Host("the server's thread ended unexpectedly".into())
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.running.take().map(Running::stop) {
+            tracing::error!(%error, "the server did not stop cleanly");
+        }
+    }
+}
