@@ -116,6 +116,17 @@ impl Starting {
         });
         let mut tasks = JoinSet::new();
         session::inherit(&daemon, &mut tasks);
+        let info = daemon.info();
+        tracing::info!(
+            node = info.node.0,
+            cluster = %info.cluster,
+            address = %info.address,
+            fabrics = %Vec::from_iter(info.fabrics.iter().map(FabricKind::to_string)).join(","),
+            locks = %if info.locks_on_chip { "on-chip" } else { "host" },
+            "lending {} on {}",
+            format_size(info.pool_bytes),
+            info.pages,
+        );
         Ok(Self { daemon, storage, listener, metrics, publisher, tasks })
     }
 
@@ -138,17 +149,6 @@ impl Starting {
     /// Serves until `stop` completes, then ends every session and closes the pool.
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let Self { daemon, storage, listener, metrics, mut publisher, mut tasks } = self;
-        let info = daemon.info();
-        tracing::info!(
-            node = info.node.0,
-            cluster = %info.cluster,
-            address = %info.address,
-            fabrics = %Vec::from_iter(info.fabrics.iter().map(FabricKind::to_string)).join(","),
-            locks = %if info.locks_on_chip { "on-chip" } else { "host" },
-            "lending {} on {}",
-            format_size(info.pool_bytes),
-            info.pages,
-        );
         tokio::select! {
             () = stop => {}
             never = listener.serve(&daemon, &mut tasks) => match never {},

@@ -1,0 +1,7 @@
+//! Tests of the whole system: real processes, real sockets and a real memcached.
+//!
+//! `FARLEAF_TEST_FABRIC` names the fabric under test: shm (the default), tcp or rdma. The tests run
+//! the workspace's binaries, which `cargo test` builds when it is run on the whole workspace.
+
+mod sessions;
+mod support;

@@ -1,0 +1,161 @@
+//! Child processes that never outlive their test.
+//!
+//! Safety argument: only system calls that take plain integers are made, and signals go only to a
+//! child that has not been reaped.
+#![allow(unsafe_code)]
+
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::{env, thread};
+
+use tempfile::NamedTempFile;
+
+use super::{PATIENCE, eventually};
+
+/// A command for one of the workspace's binaries, untouched by the user's own settings.
+pub fn binary(name: &str) -> Command {
+    let path = env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    assert!(path.exists(), "{path:?} is missing; run `cargo test --workspace` or `cargo build`");
+    let mut command = Command::new(path);
+    command.env_remove("FARLEAF_URL").env_remove("FARLEAF_SECRET_FILE").env_remove("RUST_LOG");
+    command
+}
+
+/// A running process, which is killed when this is dropped or the tests die.
+pub struct Process {
+    child: Child,
+    lines: Receiver<String>,
+    stderr: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(mut command: Command) -> Self {
+        let stderr = NamedTempFile::new().unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.reopen().unwrap());
+        let what = format!("cannot start {:?}", command.get_program());
+        let mut child = spawn_tied(command).expect(&what);
+        let mut stdout = BufReader::new(child.stdout.take().unwrap());
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            let mut line = Vec::new();
+            // A line that a kill cut short was never said.
+            while stdout.read_until(b'\n', &mut line).is_ok() && line.pop() == Some(b'\n') {
+                let _ = sender.send(String::from_utf8_lossy(&line).into_owned());
+                line.clear();
+            }
+        });
+        Self { child, lines, stderr }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// The next line of its standard output, or `None` at the end.
+    #[track_caller]
+    pub fn next_line(&self) -> Option<String> {
+        match self.lines.recv_timeout(PATIENCE) {
+            Err(RecvTimeoutError::Timeout) => panic!("a process hung: {}", self.stderr()),
+            line => line.ok(),
+        }
+    }
+
+    /// The next line of its standard output.
+    #[track_caller]
+    pub fn line(&self) -> String {
+        self.next_line().unwrap_or_else(|| panic!("a process ended early: {}", self.stderr()))
+    }
+
+    /// The rest of its standard output.
+    pub fn remaining_lines(&self) -> Vec<String> {
+        std::iter::from_fn(|| self.next_line()).collect()
+    }
+
+    /// Writes a line to its standard input.
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_mut().unwrap(), "{line}").unwrap();
+    }
+
+    /// Its standard error so far.
+    pub fn stderr(&self) -> String {
+        let (mut file, mut bytes) = (self.stderr.as_file(), Vec::new());
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn signal(&mut self, signal: libc::c_int) {
+        assert_eq!(self.child.try_wait().unwrap(), None, "it has ended: {}", self.stderr());
+        // SAFETY: the child has not been reaped, so the pid is still its own.
+        assert_eq!(unsafe { libc::kill(self.pid() as libc::pid_t, signal) }, 0);
+    }
+
+    /// Stops it with SIGSTOP, and returns once all its threads have stopped.
+    pub fn freeze(&mut self) {
+        self.signal(libc::SIGSTOP);
+        let mut status = 0;
+        // SAFETY: `status` outlives the call.
+        unsafe { libc::waitpid(self.pid() as libc::pid_t, &mut status, libc::WUNTRACED) };
+        assert!(libc::WIFSTOPPED(status));
+    }
+
+    pub fn thaw(&mut self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    /// Ends it with SIGKILL. It must not have ended by itself.
+    pub fn kill(&mut self) {
+        self.signal(libc::SIGKILL);
+        self.child.wait().unwrap();
+    }
+
+    /// Closes its standard input, and waits for it to end.
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        drop(self.child.stdin.take());
+        eventually("a process ends", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+
+    /// Waits for it to succeed, and returns the rest of its standard output.
+    #[track_caller]
+    pub fn succeed(&mut self) -> Vec<String> {
+        let status = self.wait();
+        assert!(status.success(), "{status}: {}", self.stderr());
+        self.remaining_lines()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if thread::panicking() {
+            eprintln!("--- standard error of process {}\n{}", self.pid(), self.stderr());
+        }
+    }
+}
+
+/// The kernel kills such a child when the thread that started it ends, so all are started by one
+/// thread that lasts as long as the tests.
+fn spawn_tied(mut command: Command) -> io::Result<Child> {
+    type Job = (Command, Sender<io::Result<Child>>);
+    static PARENT: LazyLock<Sender<Job>> = LazyLock::new(|| {
+        let (sender, jobs) = mpsc::channel::<Job>();
+        thread::spawn(|| {
+            jobs.into_iter().for_each(|(mut command, to)| _ = to.send(command.spawn()))
+        });
+        sender
+    });
+    // SAFETY: `prctl` is a bare system call, which is safe between fork and exec.
+    unsafe {
+        command.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        });
+    }
+    let (sender, child) = mpsc::channel();
+    PARENT.send((command, sender)).unwrap();
+    child.recv().unwrap()
+}
