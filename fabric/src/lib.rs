@@ -6,6 +6,7 @@ pub mod drive;
 mod host;
 pub mod memory;
 pub mod net;
+pub mod rdma;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;

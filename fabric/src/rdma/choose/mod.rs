@@ -1,0 +1,305 @@
+//! Every choice that setting up RDMA involves, as pure functions of what the devices report.
+
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::fmt::Display;
+use std::net::IpAddr;
+
+use super::device::{Device, Endpoint, Gid, Port, PortState, Protocol};
+use super::problem::Problem;
+
+/// The most endpoints that a server tells its clients of.
+pub const MAX_ENDPOINTS: usize = 32;
+
+/// The most queue pairs that one session may have.
+pub const MAX_QUEUE_PAIRS: usize = 64;
+
+/// Each of these fills a whole number of the 64-byte blocks that make up a ConnectX send queue.
+const INLINE_BYTES: [u32; 4] = [220, 92, 28, 0];
+
+/// With fewer locks than the first size holds, chance collisions would cost more than the chip
+/// saves.
+const ON_CHIP_BYTES: [u64; 5] = [16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
+
+/// What the user asked for. Whatever is left out is chosen.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection {
+    /// The device's name.
+    pub device: Option<String>,
+    /// The port's number.
+    pub port: Option<u8>,
+    /// The index in the port's GID table.
+    pub gid_index: Option<u32>,
+}
+
+/// A device, and its endpoints that may be used, best first.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Candidate<'a> {
+    /// The device.
+    pub device: &'a Device,
+    /// Never empty.
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// The two ends of a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// This side.
+    pub local: Endpoint,
+    /// The other side.
+    pub remote: Endpoint,
+}
+
+impl Route {
+    /// The path MTU.
+    pub fn mtu_bytes(&self) -> u16 {
+        self.local.mtu_bytes.min(self.remote.mtu_bytes)
+    }
+
+    /// Whether packets are addressed by GID, and not by LID alone.
+    pub fn is_global(&self) -> bool {
+        self.local.gid.protocol != Protocol::InfiniBand
+            || self.local.needs_grh
+            || self.remote.needs_grh
+    }
+
+    /// Whether the two ends speak alike.
+    pub fn is_possible(&self) -> bool {
+        let (local, remote) = (self.local.gid, self.remote.gid);
+        local.protocol == remote.protocol
+            && match local.protocol {
+                Protocol::InfiniBand => self.is_within_subnet(),
+                _ => family(&local) == family(&remote),
+            }
+    }
+
+    /// How many leading bits the two addresses share. The low half of an InfiniBand GID is only a
+    /// serial number.
+    fn closeness(&self) -> u32 {
+        let differing = self.local.gid.address.to_bits() ^ self.remote.gid.address.to_bits();
+        let network_bits = if self.local.gid.protocol == Protocol::InfiniBand { 64 } else { 128 };
+        differing.leading_zeros().min(network_bits)
+    }
+
+    /// Whether both ends are in one IPv4 /24, IPv6 /64 or InfiniBand subnet.
+    fn is_within_subnet(&self) -> bool {
+        self.closeness() >= if family(&self.local.gid) == Family::V4 { 120 } else { 64 }
+    }
+}
+
+/// The addresses of a control connection. They are known to reach each other.
+#[derive(Clone, Copy, Debug)]
+pub struct ControlPath {
+    /// The client's.
+    pub local: IpAddr,
+    /// The server's.
+    pub remote: IpAddr,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Family {
+    LinkLocal,
+    V6,
+    V4,
+}
+
+fn family(gid: &Gid) -> Family {
+    match gid.address.to_canonical() {
+        _ if gid.is_link_local() => Family::LinkLocal,
+        IpAddr::V6(_) => Family::V6,
+        IpAddr::V4(_) => Family::V4,
+    }
+}
+
+/// Greater is better: an address that somebody set up, and then anything but RoCE v1.
+fn merit(gid: &Gid) -> (bool, bool) {
+    (!gid.is_link_local(), gid.protocol != Protocol::RoceV1)
+}
+
+/// The device that a server lends its pool through: the one that has the address it listens on,
+/// or else the fastest. It uses only one, because CAS is atomic only within a device.
+pub fn for_server<'a>(
+    devices: &'a [Device],
+    selection: &Selection,
+    listen: IpAddr,
+) -> Result<Candidate<'a>, Problem> {
+    let mut all = candidates(devices, selection)?;
+    for candidate in &mut all {
+        candidate.endpoints.sort_by_key(|end| Reverse((merit(&end.gid), end.gid.is(listen))));
+        candidate.endpoints.truncate(MAX_ENDPOINTS);
+    }
+    all.sort_by_key(|Candidate { device, endpoints }| {
+        let best = &endpoints[0];
+        Reverse((best.gid.is(listen), merit(&best.gid), speed(device, best), device.on_chip_bytes))
+    });
+    Ok(all.swap_remove(0))
+}
+
+/// The device by which a client reaches a server with the endpoints `remote`, and the routes to
+/// spread its queue pairs over, best first. No two routes share a port.
+pub fn for_client<'a>(
+    devices: &'a [Device],
+    selection: &Selection,
+    remote: &[Endpoint],
+    control: ControlPath,
+) -> Result<(&'a Device, Vec<Route>), Problem> {
+    let all = candidates(devices, selection)?;
+    let mut routes = Vec::new();
+    for Candidate { device, endpoints } in &all {
+        for &local in endpoints {
+            routes.extend(remote.iter().map(|&remote| (*device, Route { local, remote })));
+        }
+    }
+    routes.retain(|(_, route)| route.is_possible());
+    routes.sort_by_key(|(device, route)| {
+        let Route { local, remote } = route;
+        let proven = local.gid.is(control.local) && remote.gid.is(control.remote);
+        let near = (route.is_within_subnet(), family(&local.gid), speed(device, local));
+        Reverse((merit(&local.gid), proven, near, route.closeness(), local.port == remote.port))
+    });
+    let Some(&(device, best)) = routes.first() else {
+        let here = all.iter().map(|one| format!("{} {}", one.device.name, one.endpoints[0]));
+        return Err(Problem::setup(
+            format!("the server is on {}, and this host on {}", list(remote), list(here)),
+            "put both on one network, or choose with --device and --gid-index on either side",
+        ));
+    };
+    let mut chosen = vec![best];
+    for (_, route) in routes.iter().filter(|(other, _)| other.name == device.name) {
+        let apart = |other: &Route| {
+            other.local.port != route.local.port && other.remote.port != route.remote.port
+        };
+        let alike = merit(&route.local.gid) == merit(&best.local.gid);
+        if alike && route.is_within_subnet() && chosen.iter().all(apart) {
+            chosen.push(*route);
+        }
+    }
+    Ok((device, chosen))
+}
+
+/// Never empty.
+fn candidates<'a>(
+    devices: &'a [Device],
+    selection: &Selection,
+) -> Result<Vec<Candidate<'a>>, Problem> {
+    let named = |device: &&Device| selection.device.as_ref().is_none_or(|n| *n == device.name);
+    let tried = devices.iter().filter(named).map(|device| {
+        endpoints(device, selection).map(|endpoints| Candidate { device, endpoints })
+    });
+    any_that_work(tried, || {
+        Problem::setup(
+            format!("there is no RDMA device {:?}", selection.device.as_deref().unwrap_or("")),
+            format!(
+                "leave out --device, or give one of: {}",
+                list(devices.iter().map(|d| &d.name))
+            ),
+        )
+    })
+}
+
+/// The endpoints of `device` that work and that `selection` allows, best first. Never empty.
+pub fn endpoints(device: &Device, selection: &Selection) -> Result<Vec<Endpoint>, Problem> {
+    let name = &device.name;
+    if !device.capable {
+        return Err(Problem::setup(
+            format!("{name} is not an InfiniBand or RoCE device with atomics"),
+            "use another device, or the tcp fabric",
+        ));
+    }
+    let named = |port: &&Port| selection.port.is_none_or(|number| number == port.number);
+    let tried = device.ports.iter().filter(named).map(|port| on_port(name, port, selection));
+    let mut all = any_that_work(tried, || {
+        Problem::setup(
+            format!("{name} has no port {}", selection.port.unwrap_or(1)),
+            format!(
+                "--port is the NIC's port, not a TCP port: leave it out, or give one of: {}",
+                list(device.ports.iter().map(|port| port.number))
+            ),
+        )
+    })?
+    .concat();
+    all.sort_by_key(|end| Reverse((merit(&end.gid), family(&end.gid))));
+    Ok(all)
+}
+
+fn on_port(device: &str, port: &Port, selection: &Selection) -> Result<Vec<Endpoint>, Problem> {
+    let name = format!("{device} port {}", port.number);
+    let problem = |cause: &str, cure: &str| Err(Problem::setup(format!("{name} {cause}"), cure));
+    match port.state {
+        PortState::Down => return problem("is down", "check the cable, and bring the link up"),
+        PortState::Unmanaged => {
+            return problem("has no subnet manager", "start opensm on one host of the fabric");
+        }
+        PortState::Active if port.gids.is_empty() => {
+            return problem("has no GID", "give its network interface an IP address");
+        }
+        PortState::Active => {}
+    }
+    let Port { number, lid, needs_grh, mtu_bytes, .. } = *port;
+    let named = |gid: &&Gid| selection.gid_index.is_none_or(|index| index == gid.index.into());
+    let endpoint = |&gid| Endpoint { port: number, gid, lid, needs_grh, mtu_bytes };
+    let all: Vec<_> = port.gids.iter().filter(named).map(endpoint).collect();
+    match selection.gid_index {
+        Some(index) if all.is_empty() => problem(
+            &format!("has no GID at index {index}"),
+            &format!("leave out --gid-index, or give one of: {}", list(&port.gids)),
+        ),
+        _ => Ok(all),
+    }
+}
+
+/// The successes if there are any, or else every cause with its cure.
+fn any_that_work<T>(
+    tried: impl Iterator<Item = Result<T, Problem>>,
+    nothing_tried: impl FnOnce() -> Problem,
+) -> Result<Vec<T>, Problem> {
+    let (mut working, mut causes, mut cures) = (Vec::new(), Vec::new(), Vec::new());
+    for outcome in tried {
+        match outcome {
+            Ok(one) => working.push(one),
+            Err(Problem { cause, cure, .. }) => {
+                causes.push(cause);
+                cures.extend((!cures.contains(&cure)).then_some(cure));
+            }
+        }
+    }
+    match (working.is_empty(), causes.is_empty()) {
+        (false, _) => Ok(working),
+        (true, true) => Err(nothing_tried()),
+        (true, false) => Err(Problem::setup(causes.join(", and "), cures.join("; or "))),
+    }
+}
+
+fn speed(device: &Device, endpoint: &Endpoint) -> u32 {
+    let port = device.ports.iter().find(|port| port.number == endpoint.port);
+    port.map_or(0, |port| port.megabits_per_second)
+}
+
+fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// How many READs and atomics a queue pair keeps outstanding. NICs round this up to a power of
+/// two, and a requester that outruns its responder breaks the connection, so it is rounded down.
+pub fn read_depth(requester_sends: u32, responder_serves: u32) -> u8 {
+    1 << requester_sends.min(responder_serves).clamp(1, 128).ilog2()
+}
+
+/// How many queue pairs a session opens.
+pub fn queue_pair_count(asked: Option<usize>, cores: usize, routes: usize) -> usize {
+    asked.unwrap_or(cores.clamp(2, 8).next_multiple_of(routes)).clamp(1, MAX_QUEUE_PAIRS)
+}
+
+/// Makes a queue pair with the most room for inline data that `create` accepts. No device reports
+/// its limit.
+pub fn with_most_inline<T, E>(mut create: impl FnMut(u32) -> Result<T, E>) -> Result<T, E> {
+    let [most, smaller @ ..] = INLINE_BYTES;
+    smaller.into_iter().fold(create(most), |made, bytes| made.or_else(|_| create(bytes)))
+}
+
+/// Takes the largest lock table that `allocate` grants, on a chip that reports `reported_bytes`.
+pub fn most_on_chip<T>(reported_bytes: u64, allocate: impl FnMut(u64) -> Option<T>) -> Option<T> {
+    ON_CHIP_BYTES.into_iter().rev().filter(|bytes| *bytes <= reported_bytes).find_map(allocate)
+}

@@ -1,0 +1,176 @@
+//! A client's side of joining queue pairs with a server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use farleaf_common::control::{Grant, ServerInfo};
+use farleaf_common::ids::PoolId;
+use parking_lot::Mutex;
+
+use super::choose::{self, ControlPath, Route, Selection};
+use super::device::Device;
+use super::lane::{Lanes, Link};
+use super::problem::Problem;
+use super::queue::{CasOrder, Target};
+use super::selftest::{self, Fault};
+use super::verbs::{self, Context, Side};
+use super::wire::{Advert, Answer, Call, Offer, PairId, Wire};
+use crate::Fabric;
+use crate::net::NetOptions;
+
+/// The pools whose on-chip lock table has failed this process's self-test.
+static DISTRUSTED: Mutex<Vec<PoolId>> = Mutex::new(Vec::new());
+
+/// Queue pairs that wait for a server's answer. Its methods block.
+pub struct Dialing {
+    device: String,
+    links: Vec<(Link, Route)>,
+    read_depth: u8,
+    timeout: Duration,
+}
+
+impl Dialing {
+    /// Chooses how to reach the server that sent `advert`, and gives the offer to send it.
+    pub fn start(
+        server: &ServerInfo,
+        advert: &[u8],
+        control: ControlPath,
+        options: &NetOptions,
+    ) -> Result<(Self, Vec<u8>), Problem> {
+        let advert = Advert::decode(advert).ok_or_else(garbled)?;
+        let (contexts, devices) = verbs::open_all()?;
+        let NetOptions { device, port, gid_index, .. } = options.clone();
+        let selection = Selection { device, port, gid_index };
+        let (device, routes) =
+            choose::for_client(&devices, &selection, &advert.endpoints, control)?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let count = choose::queue_pair_count(options.connections, cores, routes.len());
+        let routes = routes.into_iter().cycle().take(count);
+        let context = context_of(&contexts, device);
+        let dialing = Self::new(context, device, routes, advert.reads_served, options.timeout)?;
+        let offer = dialing.offer(DISTRUSTED.lock().contains(&server.pool)).encode();
+        Ok((dialing, offer))
+    }
+
+    pub(super) fn new(
+        context: &Arc<Context>,
+        device: &Device,
+        routes: impl Iterator<Item = Route>,
+        reads_served: u32,
+        timeout: Duration,
+    ) -> Result<Self, Problem> {
+        let links = routes.map(|route| Ok((Link::new(context, device.max_send_depth)?, route)));
+        Ok(Self {
+            device: device.name.clone(),
+            links: links.collect::<Result<_, Problem>>()?,
+            read_depth: choose::read_depth(device.max_reads_sent, reads_served),
+            timeout,
+        })
+    }
+
+    pub(super) fn offer(&self, distrusts_chip: bool) -> Offer {
+        let call = |(link, route): &(Link, Route)| Call {
+            from: route.local,
+            to: route.remote,
+            pair: link.pair.id(),
+        };
+        let calls = self.links.iter().map(call).collect();
+        Offer { distrusts_chip, read_depth: self.read_depth, calls }
+    }
+
+    /// Connects the queue pairs as the server's `answer` says, and tests them.
+    pub fn finish(
+        self,
+        server: &ServerInfo,
+        grant: &Grant,
+        answer: &[u8],
+    ) -> Result<Box<dyn Fabric>, Problem> {
+        let Answer { pool, locks, locks_on_chip, pairs } = Answer::decode(answer)
+            .filter(|answer| answer.pairs.len() == self.links.len())
+            .filter(|answer| answer.pool.len == server.pool_bytes)
+            .filter(|answer| answer.locks.len == u64::from(grant.lock_count) * 8)
+            .ok_or_else(garbled)?;
+        let (link, route) = &self.links[0];
+        tracing::debug!(
+            device = self.device,
+            from = %route.local,
+            to = %route.remote,
+            queue_pairs = self.links.len(),
+            mtu_bytes = route.mtu_bytes(),
+            read_depth = self.read_depth,
+            inline_bytes = link.pair.inline_bytes,
+            locks_on_chip,
+            "connecting to {}",
+            server.node
+        );
+        // Nobody else touches a session's log, and what the test writes there is no redo record.
+        let target = Target { pool, locks, order: CasOrder::default() };
+        let lanes = self.connect(&pairs, target, grant.log_offset)?;
+
+        let table = lanes.aimed_at(lanes.target.lock_table());
+        match selftest::lock(&lanes, &table, grant.session, grant.lock_count) {
+            Ok(()) => Ok(Box::new(lanes)),
+            Err(fault) if locks_on_chip => {
+                DISTRUSTED.lock().push(server.pool);
+                let problem = Problem::passing(
+                    format!("its on-chip lock table failed the self-test: {fault}"),
+                    "connect again, which asks it to keep its locks in host memory",
+                );
+                tracing::warn!("{}: {problem}", server.node);
+                Err(problem)
+            }
+            Err(fault) => Err(failed_test(&fault)),
+        }
+    }
+
+    /// Connects to `peers`, and tests with the pool's bytes at `scratch`, which it leaves zero.
+    pub(super) fn connect(
+        self,
+        peers: &[PairId],
+        target: Target,
+        scratch: u64,
+    ) -> Result<Lanes, Problem> {
+        let (links, routes): (Vec<_>, Vec<_>) = self.links.into_iter().unzip();
+        for ((link, &route), &peer) in links.iter().zip(&routes).zip(peers) {
+            (link.pair.connect(Side::Client, route, peer, self.read_depth))
+                .map_err(|error| no_path(&self.device, route, &error))?;
+        }
+        let lanes = Lanes::new(links, target, self.timeout)?;
+        for (lane, &route) in lanes.each().zip(&routes) {
+            selftest::reach(&lane, scratch)
+                .map_err(|fault| no_path(&self.device, route, &fault))?;
+        }
+        let with_order = |order| lanes.aimed_at(Target { order, ..target });
+        selftest::cas_order(with_order, scratch)
+            .map(with_order)
+            .map_err(|fault| failed_test(&fault))
+    }
+}
+
+/// The open handle of one of the devices that came with `contexts`.
+pub(super) fn context_of<'a>(contexts: &'a [Arc<Context>], device: &Device) -> &'a Arc<Context> {
+    let found = contexts.iter().find(|context| context.name == device.name);
+    found.expect("each device comes with its context")
+}
+
+pub(super) fn no_path(device: &str, route: Route, why: &dyn std::fmt::Display) -> Problem {
+    Problem::passing(
+        format!("{device} {} does not reach {}: {why}", route.local, route.remote),
+        "check the network between them (RoCE v2 needs UDP port 4791), \
+         or choose another path with --device, --port and --gid-index",
+    )
+}
+
+fn failed_test(fault: &Fault) -> Problem {
+    let cause = format!("the self-test failed: {fault}");
+    match fault {
+        Fault::Failed(_) => Problem::passing(cause, "check that the whole path carries the MTU"),
+        Fault::Wrong(_) => {
+            Problem::setup(cause, "update the NIC's firmware, or use the tcp fabric")
+        }
+    }
+}
+
+pub(super) fn garbled() -> Problem {
+    Problem::setup("the other side's RDMA message makes no sense", "run one version on all hosts")
+}

@@ -1,0 +1,218 @@
+//! A server's side: it registers its pool, places the lock table, and joins queue pairs. After
+//! that its CPU takes no part.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farleaf_common::units::format_size;
+use parking_lot::Mutex;
+
+use super::choose::{self, Route, Selection};
+use super::client::{Dialing, context_of, garbled, no_path};
+use super::device::Device;
+use super::lane::{Lanes, private_memory};
+use super::problem::Problem;
+use super::queue::{CasOrder, Target};
+use super::selftest::{self, SCRATCH_BYTES};
+use super::verbs::{self, Chip, Completions, Context, Pair, Region, Side};
+use super::wire::{Advert, Answer, Offer, Window, Wire};
+use crate::memory::{LockTable, Memory};
+
+const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Every device of this host, with how much on-chip memory it grants now.
+pub fn survey() -> Result<Vec<(Device, u64)>, Problem> {
+    let (contexts, devices) = verbs::open_all()?;
+    let granted = |(device, context)| {
+        let bytes = granted_on_chip(&context, &device);
+        (device, bytes.unwrap_or(0))
+    };
+    Ok(devices.into_iter().zip(contexts).map(granted).collect())
+}
+
+fn granted_on_chip(context: &Arc<Context>, device: &Device) -> Option<u64> {
+    choose::most_on_chip(device.on_chip_bytes, |len| Chip::allocate(context, len).ok().map(|_| len))
+}
+
+/// A device that has been seen to work. Its methods block.
+pub struct Nic {
+    context: Arc<Context>,
+    device: Device,
+    advert: Advert,
+    /// A server posts nothing, so all its queue pairs share one queue that stays empty.
+    completions: Arc<Completions>,
+    scratch: Region,
+}
+
+impl Nic {
+    /// Chooses a device for a server that listens on `listen`, and has it run verbs on itself.
+    pub fn open(selection: &Selection, listen: IpAddr) -> Result<Self, Problem> {
+        let (contexts, devices) = verbs::open_all()?;
+        let choose::Candidate { device, endpoints } =
+            choose::for_server(&devices, selection, listen)?;
+        let context = context_of(&contexts, device);
+        let nic = Self {
+            context: context.clone(),
+            device: device.clone(),
+            advert: Advert { reads_served: device.max_reads_served, endpoints },
+            completions: Completions::new(context, 1)?,
+            scratch: Region::shared(context, private_memory(SCRATCH_BYTES as u64)?)?,
+        };
+        nic.loopback(nic.scratch.window())?;
+        Ok(nic)
+    }
+
+    /// The device and its best endpoint, for people to read.
+    pub fn describe(&self) -> String {
+        format!("{} {}", self.device.name, self.advert.endpoints[0])
+    }
+
+    /// How many locks fit on the chip, if it grants any memory. A new pool should have no more.
+    pub fn on_chip_lock_count(&self) -> Option<u32> {
+        granted_on_chip(&self.context, &self.device).map(|bytes| (bytes / 8) as u32)
+    }
+
+    /// Opens `pool` to clients. The locks go on the chip if `may_use_chip` and they work there, and
+    /// otherwise stay at `locks` in the pool. No session may be unfinished.
+    pub fn serve(
+        self,
+        pool: Arc<Memory>,
+        locks: LockTable,
+        may_use_chip: bool,
+    ) -> Result<Server, Problem> {
+        let pool = Region::shared(&self.context, pool)?;
+        let len = u64::from(locks.count) * 8;
+        let in_host =
+            Window { address: pool.window().address + locks.offset, len, ..pool.window() };
+        let chip = (may_use_chip && self.device.on_chip_bytes > 0).then(|| {
+            Chip::allocate(&self.context, len)
+                .map(|chip| Table { window: chip.window(), _memory: Box::new(chip) })
+                .map_err(|error| format!("it does not grant {}: {error}", format_size(len)))
+        });
+        let chip = chip.and_then(|chip| self.tested(chip));
+        Ok(Server { chip: Mutex::new(chip), in_host, pool, nic: self })
+    }
+
+    fn tested(&self, table: Result<Table, String>) -> Option<Arc<Table>> {
+        let test = |table: Table| {
+            let (lanes, _peers) = self.loopback(table.window).map_err(|problem| problem.cause)?;
+            let whole_table = lanes.aimed_at(lanes.target.lock_table());
+            let pair: Vec<_> = lanes.each().collect();
+            selftest::words(&whole_table, 0, table.window.len as usize)
+                .and_then(|()| selftest::publishing(&pair[0], &pair[1], 0))
+                .map_err(|fault| format!("it failed the self-test: {fault}"))?;
+            Ok(Arc::new(table))
+        };
+        table.and_then(test).inspect_err(|why| self.warn_of_chip(why)).ok()
+    }
+
+    fn warn_of_chip(&self, why: &str) {
+        let name = &self.device.name;
+        tracing::warn!("keeping the locks in host memory, and not in the memory of {name}: {why}");
+    }
+
+    /// Two tested queue pairs from this NIC to its scratch memory and `locks`, with their peers.
+    fn loopback(&self, locks: Window) -> Result<(Lanes, Vec<Pair>), Problem> {
+        let Advert { reads_served, ref endpoints } = self.advert;
+        let routes = [Route { local: endpoints[0], remote: endpoints[0] }; 2].into_iter();
+        let dialing =
+            Dialing::new(&self.context, &self.device, routes, reads_served, LOOPBACK_TIMEOUT)?;
+        let peers = self.accept(&dialing.offer(false))?;
+        let ids: Vec<_> = peers.iter().map(Pair::id).collect();
+        let target = Target { pool: self.scratch.window(), locks, order: CasOrder::default() };
+        Ok((dialing.connect(&ids, target, 0)?, peers))
+    }
+
+    fn accept(&self, offer: &Offer) -> Result<Vec<Pair>, Problem> {
+        let calls = offer.calls.iter().map(|call| {
+            let route = Route { local: call.to, remote: call.from };
+            let advertised = self.advert.endpoints.contains(&call.to)
+                && u32::from(offer.read_depth) <= self.advert.reads_served;
+            if !advertised || !route.is_possible() {
+                return Err(garbled());
+            }
+            let pair = Pair::new(&self.completions, 1, 0)?;
+            pair.connect(Side::Server, route, call.pair, offer.read_depth)
+                .map_err(|error| no_path(&self.device.name, route, &error))?;
+            Ok(pair)
+        });
+        calls.collect()
+    }
+}
+
+/// A lock table outside the pool.
+struct Table {
+    window: Window,
+    _memory: Box<dyn Send + Sync>,
+}
+
+/// A pool that is open to RDMA clients.
+pub struct Server {
+    /// Each attachment holds an `Arc` of it, so the count says whether a lock there can matter.
+    chip: Mutex<Option<Arc<Table>>>,
+    in_host: Window,
+    pool: Region,
+    nic: Nic,
+}
+
+impl Server {
+    /// What a client needs in order to make an offer.
+    pub fn advert(&self) -> Vec<u8> {
+        self.nic.advert.encode()
+    }
+
+    /// Whether the lock table is in the NIC's own memory.
+    pub fn locks_on_chip(&self) -> bool {
+        self.chip.lock().is_some()
+    }
+
+    /// Joins a client's queue pairs, and gives the answer to send it. It blocks.
+    pub fn attach(&self, offer: &[u8]) -> Result<(Attachment, Vec<u8>), Problem> {
+        let offer = Offer::decode(offer).ok_or_else(garbled)?;
+        let chip = self.table_for(&offer)?;
+        let pairs = self.nic.accept(&offer)?;
+        let answer = Answer {
+            pool: self.pool.window(),
+            locks: chip.as_ref().map_or(self.in_host, |table| table.window),
+            locks_on_chip: chip.is_some(),
+            pairs: pairs.iter().map(Pair::id).collect(),
+        };
+        Ok((Attachment { pairs: Mutex::new(pairs), _chip: chip }, answer.encode()))
+    }
+
+    /// The locks can leave the chip only while every session that used them there is finished.
+    fn table_for(&self, offer: &Offer) -> Result<Option<Arc<Table>>, Problem> {
+        let mut chip = self.chip.lock();
+        match &*chip {
+            Some(table) if offer.distrusts_chip && Arc::strong_count(table) > 1 => {
+                return Err(Problem::passing(
+                    "the on-chip lock table failed this client's self-test, and others are using it",
+                    "restart the server with --host-locks",
+                ));
+            }
+            Some(_) if offer.distrusts_chip => {
+                self.nic.warn_of_chip("it failed a client's self-test");
+                *chip = None;
+            }
+            _ => {}
+        }
+        Ok(chip.clone())
+    }
+}
+
+/// One session's queue pairs. Keep it until the session is finished, not just fenced.
+pub struct Attachment {
+    pairs: Mutex<Vec<Pair>>,
+    _chip: Option<Arc<Table>>,
+}
+
+impl Attachment {
+    /// Destroys the queue pairs. When it returns, no verb of the session can land.
+    pub fn fence(&self) {
+        self.pairs.lock().clear();
+    }
+}
+
+#[cfg(test)]
+mod tests;
