@@ -8,6 +8,7 @@ use farleaf_common::control::FabricKind;
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId};
 use farleaf_common::units::format_size;
 use farleaf_common::url::{DEFAULT_CLUSTER, DEFAULT_MEMCACHED_PORT, parse_address, parse_cluster};
+use farleaf_fabric::rdma::choose::Selection;
 
 use crate::pool::MAX_SESSIONS;
 use crate::{Error, Server};
@@ -34,9 +35,8 @@ pub struct ServerBuilder {
     pub(crate) lease: Duration,
     pub(crate) max_sessions: Option<u32>,
     pub(crate) metrics: Option<String>,
-    pub(crate) device: Option<String>,
-    pub(crate) port: Option<u8>,
-    pub(crate) gid_index: Option<u32>,
+    pub(crate) nic: Selection,
+    pub(crate) host_locks: bool,
 }
 
 impl Default for ServerBuilder {
@@ -56,9 +56,8 @@ impl Default for ServerBuilder {
             lease: Duration::from_secs(2),
             max_sessions: None,
             metrics: None,
-            device: None,
-            port: None,
-            gid_index: None,
+            nic: Selection::default(),
+            host_locks: false,
         }
     }
 }
@@ -139,22 +138,32 @@ impl ServerBuilder {
 
     /// The RDMA device to use.
     pub fn device(self, name: impl Into<String>) -> Self {
-        Self { device: Some(name.into()), ..self }
+        Self { nic: Selection { device: Some(name.into()), ..self.nic }, ..self }
     }
 
     /// The port of the RDMA device to use.
     pub fn port(self, port: u8) -> Self {
-        Self { port: Some(port), ..self }
+        Self { nic: Selection { port: Some(port), ..self.nic }, ..self }
     }
 
     /// The RDMA GID to use.
     pub fn gid_index(self, index: u32) -> Self {
-        Self { gid_index: Some(index), ..self }
+        Self { nic: Selection { gid_index: Some(index), ..self.nic }, ..self }
+    }
+
+    /// Keeps the lock table in host memory, even if the NIC has memory of its own.
+    pub fn host_locks(self, host_locks: bool) -> Self {
+        Self { host_locks, ..self }
     }
 
     /// Starts the server on threads of its own, and returns once it serves.
     pub fn start(self) -> Result<Server, Error> {
         Server::start(self.checked().map_err(Error::Settings)?)
+    }
+
+    /// Whether a failure of rdma is an error, and not a reason to serve shm and tcp instead.
+    pub(crate) fn needs_rdma(&self) -> bool {
+        self.fabrics.contains(&FabricKind::Rdma) || self.nic != Selection::default()
     }
 
     /// Refuses what is wrong whatever the host is like.
@@ -191,6 +200,11 @@ impl ServerBuilder {
                 "rdma cannot be served together with {other}, since a NIC's atomics are not atomic \
                  against a CPU's; choose one"
             ));
+        }
+        if self.needs_rdma() && self.fabrics.iter().any(|kind| *kind != FabricKind::Rdma) {
+            return Err("--device, --port and --gid-index choose an RDMA NIC, so they do not go \
+                        with --fabric shm or tcp; the TCP port is part of --listen"
+                .into());
         }
         Ok(self)
     }

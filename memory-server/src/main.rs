@@ -82,6 +82,9 @@ struct Flags {
     /// The RDMA GID [default: RoCE v2 where there is one]
     #[arg(long, value_name = "N")]
     gid_index: Option<u32>,
+    /// Keep the lock table in host memory, even if the NIC has memory of its own
+    #[arg(long)]
+    host_locks: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -110,6 +113,7 @@ impl Flags {
             .fabrics(self.fabric)
             .cluster(self.cluster)
             .insecure(self.insecure)
+            .host_locks(self.host_locks)
             .lease(self.lease);
         to = set(to, ServerBuilder::advertise, self.advertise);
         to = set(to, ServerBuilder::size, self.size);

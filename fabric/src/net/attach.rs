@@ -14,6 +14,8 @@ use super::channel::{ChannelError, Stream};
 use super::dial::{DialError, ask, dial, introduce};
 use super::link::Link;
 use crate::memory::LockTable;
+use crate::rdma::choose::ControlPath;
+use crate::rdma::{Dialing, Problem, ProblemKind};
 use crate::shm::{self, ShmFabric};
 use crate::tcp::{self, TcpFabric};
 use crate::{Connection, Fabric, FabricError, Posted, Ticket, Verb};
@@ -58,10 +60,15 @@ impl Attach<'_> {
         )))
     }
 
-    async fn rdma(&self, _control: TcpStream) -> Result<Connection, DialError> {
-        let why =
-            "it serves rdma, which this client was built without; build it with `--features rdma`";
-        Err(DialError::Refused(why.into()))
+    async fn rdma(&self, mut control: TcpStream) -> Result<Connection, DialError> {
+        let (local, remote) = (control.local_addr()?.ip(), control.peer_addr()?.ip());
+        let (Welcome { info, advert, .. }, options) = (self.welcome.clone(), self.options.clone());
+        let start = move || Dialing::start(&info, &advert, ControlPath { local, remote }, &options);
+        let (dialing, offer) = blocking(start).await?;
+        let (grant, answer) = self.request(&mut control, FabricKind::Rdma, offer).await?;
+        let (link, info) = (self.leased(control), self.welcome.info.clone());
+        let fabric = blocking(move || dialing.finish(&info, &grant, &answer)).await?;
+        Ok(self.connection(grant, link, fabric))
     }
 
     /// An shm session's control connection is a Unix socket, which can carry the pool's file and
@@ -140,6 +147,20 @@ impl Attach<'_> {
         let server = ServerInfo { sessions: info.sessions.saturating_add(1), ..info.clone() };
         Connection { server, grant, fabric: Box::new(Watched(fabric)), control: Box::new(link) }
     }
+}
+
+/// Runs a step of setting up RDMA where it holds up no heartbeat.
+async fn blocking<T: Send + 'static>(
+    step: impl FnOnce() -> Result<T, Problem> + Send + 'static,
+) -> Result<T, DialError> {
+    let done = tokio::task::spawn_blocking(step).await.map_err(std::io::Error::from)?;
+    done.map_err(|problem| {
+        let why = format!("it serves rdma, but {problem}");
+        match problem.kind {
+            ProblemKind::Passing => DialError::Unreachable(why),
+            ProblemKind::Absent | ProblemKind::Setup => DialError::Refused(why),
+        }
+    })
 }
 
 /// A fabric that its control connection can also close.

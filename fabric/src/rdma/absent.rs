@@ -9,9 +9,9 @@ use farleaf_common::control::{Grant, ServerInfo};
 use super::choose::{ControlPath, Selection};
 use super::device::Device;
 use super::problem::Problem;
-use crate::Fabric;
 use crate::memory::{LockTable, Memory};
 use crate::net::NetOptions;
+use crate::tcp::TcpFabric;
 
 fn not_built() -> Problem {
     Problem::absent("this program was built without RDMA", "build it with `--features rdma`")
@@ -33,7 +33,8 @@ impl Dialing {
         Err(not_built())
     }
 
-    pub fn finish(self, _: &ServerInfo, _: &Grant, _: &[u8]) -> Result<Box<dyn Fabric>, Problem> {
+    /// It never returns, so any type of fabric will do.
+    pub fn finish(self, _: &ServerInfo, _: &Grant, _: &[u8]) -> Result<TcpFabric, Problem> {
         match self {}
     }
 }

@@ -84,7 +84,7 @@ impl Dialing {
         server: &ServerInfo,
         grant: &Grant,
         answer: &[u8],
-    ) -> Result<Box<dyn Fabric>, Problem> {
+    ) -> Result<impl Fabric + use<>, Problem> {
         let Answer { pool, locks, locks_on_chip, pairs } = Answer::decode(answer)
             .filter(|answer| answer.pairs.len() == self.links.len())
             .filter(|answer| answer.pool.len == server.pool_bytes)
@@ -109,7 +109,7 @@ impl Dialing {
 
         let table = lanes.aimed_at(lanes.target.lock_table());
         match selftest::lock(&lanes, &table, grant.session, grant.lock_count) {
-            Ok(()) => Ok(Box::new(lanes)),
+            Ok(()) => Ok(lanes),
             Err(fault) if locks_on_chip => {
                 DISTRUSTED.lock().push(server.pool);
                 let problem = Problem::passing(

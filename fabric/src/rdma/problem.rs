@@ -4,8 +4,6 @@ use std::{fs, io};
 
 use farleaf_common::units::format_size;
 
-use crate::ConnectError;
-
 /// Something that stands in RDMA's way.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{cause}; {cure}")]
@@ -55,15 +53,6 @@ impl Problem {
                 "use a smaller pool or fewer connections, or reserve hugepages",
             ),
             _ => Self::setup(format!("cannot {attempt}: {error}"), "see what `dmesg` says"),
-        }
-    }
-
-    /// The problem as a client reports it of the server at `address`.
-    pub fn connecting_to(self, address: &str) -> ConnectError {
-        let text = format!("cannot use RDMA with {address}: {self}");
-        match self.kind {
-            ProblemKind::Passing => ConnectError::Unreachable(text),
-            ProblemKind::Absent | ProblemKind::Setup => ConnectError::Refused(text),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,10 +11,12 @@ use farleaf_common::control::FabricKind;
 use farleaf_common::control::handshake::random_bytes;
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::memory::LockTable;
+use farleaf_fabric::rdma::{self, ProblemKind};
 use farleaf_fabric::{shm, tcp};
 use parking_lot::Mutex;
 use tokio::net::{UnixListener, UnixStream};
 
+use super::os;
 use crate::error::cannot;
 use crate::pool::Pool;
 use crate::{Error, ServerBuilder};
@@ -21,26 +24,54 @@ use crate::{Error, ServerBuilder};
 /// The longest pause between two looks at whether an shm client has let go of the pool.
 const MAX_SHM_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+const WITHOUT_RDMA: [FabricKind; 2] = [FabricKind::Shm, FabricKind::Tcp];
+
 /// Which fabrics to serve, decided before the pool is made.
 pub(super) struct Plan {
     pub kinds: Vec<FabricKind>,
-    /// The size of lock table that a new pool should have, if a fabric cares.
+    /// The most locks that a new pool should have, if a fabric cares.
     pub lock_count: Option<u32>,
+    nic: Option<rdma::Nic>,
+    may_use_chip: bool,
 }
 
 impl Plan {
-    pub fn new(settings: &ServerBuilder) -> Result<Self, Error> {
-        let names_a_nic =
-            settings.device.is_some() || settings.port.is_some() || settings.gid_index.is_some();
-        if settings.fabrics.contains(&FabricKind::Rdma) || names_a_nic {
-            let why = "this server was built without rdma; build it with `--features rdma`";
-            return Err(Error::Settings(why.into()));
+    /// The fabrics that the settings ask for. If they ask for none, rdma if it works here.
+    pub fn new(settings: &ServerBuilder, listen: IpAddr) -> Result<Self, Error> {
+        if settings.fabrics.iter().any(|kind| *kind != FabricKind::Rdma) {
+            return Ok(Self::without_nic(settings.fabrics.clone()));
         }
-        let mut kinds = settings.fabrics.clone();
-        if kinds.is_empty() {
-            kinds = vec![FabricKind::Shm, FabricKind::Tcp];
+        let nic = match rdma::Nic::open(&settings.nic, listen) {
+            Ok(nic) => nic,
+            Err(problem) if problem.kind == ProblemKind::Absent && !settings.needs_rdma() => {
+                tracing::debug!("not serving rdma: {problem}");
+                return Ok(Self::without_nic(WITHOUT_RDMA.into()));
+            }
+            Err(problem) => return Self::fall_back(settings, Error::Settings(problem.to_string())),
+        };
+        if let Some(path) = settings.pool_file.as_deref().filter(|path| os::is_on_disk(path)) {
+            let why = format!(
+                "cannot serve {path:?} over rdma: a NIC's writes to a file on disk may be lost; \
+                 put the pool file on tmpfs or hugetlbfs"
+            );
+            return Self::fall_back(settings, Error::Settings(why));
         }
-        Ok(Self { kinds, lock_count: None })
+        let may_use_chip = !settings.host_locks;
+        let lock_count = may_use_chip.then(|| nic.on_chip_lock_count()).flatten();
+        Ok(Self { kinds: vec![FabricKind::Rdma], lock_count, nic: Some(nic), may_use_chip })
+    }
+
+    /// What to do when rdma has failed with `error`.
+    pub fn fall_back(settings: &ServerBuilder, error: Error) -> Result<Self, Error> {
+        if settings.needs_rdma() {
+            return Err(error);
+        }
+        tracing::warn!("serving shm and tcp, and not rdma: {error}");
+        Ok(Self::without_nic(WITHOUT_RDMA.into()))
+    }
+
+    fn without_nic(kinds: Vec<FabricKind>) -> Self {
+        Self { kinds, lock_count: None, nic: None, may_use_chip: false }
     }
 }
 
@@ -51,6 +82,7 @@ pub(super) struct Fabrics {
     file: Option<Arc<File>>,
     shm: Option<(UnixListener, String)>,
     tcp: Option<tcp::Engine>,
+    rdma: Option<Arc<rdma::Server>>,
     /// The open tcp sessions, each with the ticket that its data connections must show.
     joinable: Mutex<HashMap<SessionId, Joinable>>,
 }
@@ -62,7 +94,11 @@ pub(super) enum Attachment {
     /// A lock on the pool's file, which the client's mapping holds.
     Shm,
     Tcp(Arc<tcp::Session>),
+    Rdma(Arc<rdma::Attachment>),
 }
+
+/// Why a session could not be attached, and whether trying again may work.
+pub(super) type Refusal = (String, bool);
 
 /// A session that has just been attached.
 pub(super) struct Attached {
@@ -84,9 +120,14 @@ impl Fabrics {
             || tcp::Engine::start(pool.memory().clone(), locks, tcp::default_parallelism());
         let shm = plan.kinds.contains(&FabricKind::Shm).then(listen_locally).transpose();
         let tcp = plan.kinds.contains(&FabricKind::Tcp).then(start_engine).transpose();
+        let rdma = plan.nic.map(|nic| {
+            tracing::info!("rdma goes through {}", nic.describe());
+            nic.serve(pool.memory().clone(), locks, plan.may_use_chip).map(Arc::new)
+        });
         Ok(Self {
             locks,
             file,
+            rdma: rdma.transpose().map_err(|problem| Error::Host(problem.to_string()))?,
             shm: shm.map_err(cannot("listen for shm clients"))?,
             tcp: tcp.map_err(cannot("start the tcp fabric"))?,
             joinable: Mutex::default(),
@@ -94,16 +135,20 @@ impl Fabrics {
     }
 
     pub fn kinds(&self) -> Vec<FabricKind> {
-        let served = [(self.shm.is_some(), FabricKind::Shm), (self.tcp.is_some(), FabricKind::Tcp)];
+        let served = [
+            (self.rdma.is_some(), FabricKind::Rdma),
+            (self.shm.is_some(), FabricKind::Shm),
+            (self.tcp.is_some(), FabricKind::Tcp),
+        ];
         served.into_iter().filter_map(|(served, kind)| served.then_some(kind)).collect()
     }
 
     pub fn locks_on_chip(&self) -> bool {
-        false
+        self.rdma.as_deref().is_some_and(rdma::Server::locks_on_chip)
     }
 
     pub fn advert(&self) -> Vec<u8> {
-        Vec::new()
+        self.rdma.as_deref().map_or_else(Vec::new, rdma::Server::advert)
     }
 
     pub fn shm_socket(&self) -> &str {
@@ -127,16 +172,32 @@ impl Fabrics {
         &self,
         kind: FabricKind,
         session: SessionId,
-        _payload: Vec<u8>,
-    ) -> Result<Attached, String> {
+        payload: Vec<u8>,
+    ) -> Result<Attached, Refusal> {
+        if let (FabricKind::Rdma, Some(server)) = (kind, &self.rdma) {
+            return Self::attach_rdma(server.clone(), payload).await;
+        }
         let attached = match (kind, &self.file, &self.tcp) {
             (FabricKind::Shm, Some(file), _) if self.shm.is_some() => {
                 self.attach_shm(file, session)
             }
             (FabricKind::Tcp, _, Some(engine)) => self.attach_tcp(engine, session),
-            _ => return Err(format!("it does not serve {kind}")),
+            _ => return Err((format!("it does not serve {kind}"), false)),
         };
-        attached.map_err(|error| format!("it cannot open a session on {kind}: {error}"))
+        attached.map_err(|error| (format!("it cannot open a session on {kind}: {error}"), false))
+    }
+
+    async fn attach_rdma(server: Arc<rdma::Server>, offer: Vec<u8>) -> Result<Attached, Refusal> {
+        let attached = tokio::task::spawn_blocking(move || server.attach(&offer)).await;
+        match attached.map_err(|error| (error.to_string(), true))? {
+            Ok((pairs, payload)) => {
+                Ok(Attached { attachment: Attachment::Rdma(pairs.into()), payload, file: None })
+            }
+            Err(problem) => {
+                tracing::warn!("cannot join a client's queue pairs: {problem}");
+                Err((format!("on its side, {problem}"), problem.kind == ProblemKind::Passing))
+            }
+        }
     }
 
     fn attach_shm(&self, file: &File, session: SessionId) -> io::Result<Attached> {
@@ -183,6 +244,12 @@ impl Fabrics {
             Attachment::Tcp(connections) => {
                 self.joinable.lock().remove(&session);
                 connections.fence();
+            }
+            Attachment::Rdma(pairs) => {
+                let elsewhere = pairs.clone();
+                if tokio::task::spawn_blocking(move || elsewhere.fence()).await.is_err() {
+                    pairs.fence();
+                }
             }
         }
     }

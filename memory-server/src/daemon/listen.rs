@@ -20,6 +20,8 @@ pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) struct Listener {
     socket: TcpListener,
+    /// The address that it was told to listen on.
+    pub ip: IpAddr,
     /// The `host:port` to give to others.
     pub address: String,
     /// Whether that is only a guess at which of the host's addresses they can reach.
@@ -48,7 +50,7 @@ impl Listener {
             Some(address) => parse_address(address, local.port())
                 .map_err(|why| Error::Settings(format!("bad --advertise: {why}")))?,
         };
-        Ok(Self { socket, address, guessed })
+        Ok(Self { socket, ip: wanted.ip(), address, guessed })
     }
 
     /// Gives each new connection, over TCP or from an shm client, a task in `tasks`.

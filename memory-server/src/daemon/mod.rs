@@ -92,7 +92,7 @@ impl Starting {
         os::raise_file_limit();
         let listener = Listener::bind(&settings, &secret)?;
         let metrics = settings.metrics.as_deref().map(listen::bind_metrics).transpose()?;
-        let plan = Plan::new(&settings)?;
+        let plan = Plan::new(&settings, listener.ip)?;
         let mut publisher = Publisher::new(&settings, &listener.address, &secret);
         if let Some(publisher) = &mut publisher {
             publisher.claim().await?;
@@ -132,8 +132,14 @@ impl Starting {
 
     fn lend(settings: &ServerBuilder, plan: Plan) -> Result<(Pool, Storage, Fabrics), Error> {
         let (pool, storage) = Storage::open(settings, &plan)?;
+        let tries_rdma = plan.kinds.contains(&FabricKind::Rdma);
         match Fabrics::start(plan, &pool, storage.file()) {
             Ok(fabrics) => Ok((pool, storage, fabrics)),
+            Err(error) if tries_rdma => {
+                storage.close(&pool)?;
+                drop((pool, storage));
+                Self::lend(settings, Plan::fall_back(settings, error)?)
+            }
             Err(error) => storage.close(&pool).and(Err(error)),
         }
     }

@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::net::IpAddr;
 use std::os::fd::AsRawFd;
+use std::path::{self, Path};
 use std::{mem, ptr};
 
 /// Allows as many descriptors as the hard limit does: the usual 1,024 are enough for few clients.
@@ -36,6 +37,20 @@ pub(super) fn available_bytes(file: &File) -> Option<u64> {
         (libc::fstatvfs(file.as_raw_fd(), &mut system), system)
     };
     (result == 0 && system.f_blocks > 0).then(|| system.f_bavail.saturating_mul(system.f_frsize))
+}
+
+/// Whether the file at `path`, or one made there, is known to be on neither tmpfs nor hugetlbfs.
+pub(super) fn is_on_disk(path: &Path) -> bool {
+    let Ok(path) = path::absolute(path) else { return false };
+    let mut places = path.ancestors().take(2).filter(|place| place.is_file() || place.is_dir());
+    let Some(Ok(file)) = places.next().map(File::open) else { return false };
+    // SAFETY: `statfs` is plain integers, and the kernel fills it in.
+    let (result, system) = unsafe {
+        let mut system: libc::statfs = mem::zeroed();
+        (libc::fstatfs(file.as_raw_fd(), &mut system), system)
+    };
+    let in_memory = [libc::TMPFS_MAGIC as u32, libc::HUGETLBFS_MAGIC as u32];
+    result == 0 && !in_memory.contains(&(system.f_type as u32))
 }
 
 /// The addresses of the interfaces that are running.

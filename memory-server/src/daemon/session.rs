@@ -158,9 +158,9 @@ async fn open(
                 tracing::debug!(session = grant.session.0, %fabric, "opened a session");
                 return Some((grant, attached));
             }
-            Err(why) => {
+            Err(refusal) => {
                 daemon.pool.lock().finish(grant.session);
-                (why, false)
+                refusal
             }
         },
     };

@@ -74,7 +74,7 @@ pub(super) fn pool_bytes(settings: &ServerBuilder) -> u64 {
 pub(super) fn format(memory: Memory, settings: &ServerBuilder, plan: &Plan) -> Result<Pool, Error> {
     let mut geometry = Geometry::for_pool(memory.len());
     geometry.max_sessions = settings.max_sessions.unwrap_or(geometry.max_sessions);
-    geometry.lock_count = plan.lock_count.unwrap_or(geometry.lock_count);
+    geometry.lock_count = geometry.lock_count.min(plan.lock_count.unwrap_or(u32::MAX));
     let pool = PoolId(u64::from_le_bytes(random_bytes().map_err(cannot("draw a pool id"))?).max(1));
     let identity = Identity { pool, node: settings.node, cluster: settings.cluster.clone() };
     Pool::format(memory.into(), geometry, identity)

@@ -60,7 +60,7 @@ impl Rig {
             log_slots: 1,
             roots_offset: 0,
         };
-        Ok((dialing.finish(&self.info, &grant, &answer)?, attachment))
+        Ok((Box::new(dialing.finish(&self.info, &grant, &answer)?), attachment))
     }
 
     /// Takes a lock, and says what the pool's own copy of it then holds.
