@@ -3,5 +3,8 @@
 //! `FARLEAF_TEST_FABRIC` names the fabric under test: shm (the default), tcp or rdma. The tests run
 //! the workspace's binaries, which `cargo test` builds when it is run on the whole workspace.
 
+mod access;
+mod pool_file;
+mod rendezvous;
 mod sessions;
 mod support;

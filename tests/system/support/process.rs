@@ -7,8 +7,8 @@
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{LazyLock, Mutex};
 use std::{env, thread};
 
 use tempfile::NamedTempFile;
@@ -27,7 +27,7 @@ pub fn binary(name: &str) -> Command {
 /// A running process, which is killed when this is dropped or the tests die.
 pub struct Process {
     child: Child,
-    lines: Receiver<String>,
+    lines: Mutex<Receiver<String>>,
     stderr: NamedTempFile,
 }
 
@@ -47,7 +47,7 @@ impl Process {
                 line.clear();
             }
         });
-        Self { child, lines, stderr }
+        Self { child, lines: lines.into(), stderr }
     }
 
     pub fn pid(&self) -> u32 {
@@ -57,7 +57,7 @@ impl Process {
     /// The next line of its standard output, or `None` at the end.
     #[track_caller]
     pub fn next_line(&self) -> Option<String> {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.lock().unwrap().recv_timeout(PATIENCE) {
             Err(RecvTimeoutError::Timeout) => panic!("a process hung: {}", self.stderr()),
             line => line.ok(),
         }
