@@ -4,6 +4,9 @@
 //! the workspace's binaries, which `cargo test` builds when it is run on the whole workspace.
 
 mod access;
+#[path = "../conformance/mod.rs"]
+mod conformance;
+mod fabric;
 mod pool_file;
 mod rendezvous;
 mod sessions;
