@@ -29,7 +29,8 @@ pub fn read(path: &Path) -> Result<Option<String>, String> {
 
 /// The `host:port` that `text` names, or `None` if it holds only comments.
 pub fn parse(text: &str) -> Result<Option<String>, String> {
-    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let lines = (1..).zip(text.split(['\n', '\r']));
     let mut words = lines.flat_map(|(number, line)| {
         let line = line.split_once('#').map_or(line, |(before, _)| before);
         line.split_whitespace().map(move |word| (number, word))
@@ -76,6 +77,7 @@ mod tests {
         }
         let utf16: Vec<u8> = "\u{feff}mc\r\n5".encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(parse(&decode(&utf16)), Ok(Some("mc:5".into())));
+        assert_eq!(parse("# where\rmc\r5\r"), Ok(Some("mc:5".into())));
         assert_eq!(parse("::1\n5"), Ok(Some("[::1]:5".into())));
         assert_eq!(parse("10.0.0.1"), Ok(Some("10.0.0.1:11211".into())));
         assert_eq!(parse("# nothing\n"), Ok(None));

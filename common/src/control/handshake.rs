@@ -61,16 +61,17 @@ pub enum Mismatch {
 pub struct Secret(Vec<u8>);
 
 impl Secret {
-    /// The secret in `bytes`, without the white space or byte-order mark that an editor adds.
+    /// The secret in `bytes`, without any white space or byte-order mark, which editors change.
     pub fn new(bytes: &[u8]) -> Result<Self, String> {
-        let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+        let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        let secret = Vec::from_iter(secret.iter().copied().filter(|b| !b.is_ascii_whitespace()));
         if secret.is_empty() || bytes.len() > MAX_SECRET_BYTES {
             return Err(format!(
                 "a secret has 1 to {MAX_SECRET_BYTES} bytes; make one with \
                  `head -c 32 /dev/urandom | base64`"
             ));
         }
-        Ok(Self(secret.to_vec()))
+        Ok(Self(secret))
     }
 
     /// The secret in `bytes` if there are any, else the one in `file`, else none.
@@ -176,7 +177,7 @@ mod tests {
         let secret = Secret::new(b"sesame").unwrap();
         let [client, server, later] = [(); 3].map(|()| secret.hello().unwrap());
         let proof = secret.prove(Role::Client, &client, &server);
-        let as_saved = Secret::new("\u{feff}sesame\r\n".as_bytes()).unwrap();
+        let as_saved = Secret::new("\u{feff}ses \r\name\r\n".as_bytes()).unwrap();
         assert_eq!(as_saved.verify(Role::Client, &client, &server, &proof), Ok(()));
         let other = Secret::new(b"sesame!").unwrap();
         assert!(other.verify(Role::Client, &client, &server, &proof).is_err());
