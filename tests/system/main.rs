@@ -7,6 +7,7 @@ mod access;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 mod fabric;
+mod no_rdma;
 mod pool_file;
 mod rendezvous;
 mod sessions;

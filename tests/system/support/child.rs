@@ -32,10 +32,15 @@ pub fn children(body: impl FnOnce(&[&str])) -> Children {
 impl Children {
     /// Starts a child. Its standard output is just what `body` prints.
     pub fn spawn(&self, arguments: &[&str]) -> Process {
+        self.spawn_with(arguments, |command| command)
+    }
+
+    /// Starts a child by the command that `wrap` makes of the usual one.
+    pub fn spawn_with(&self, arguments: &[&str], wrap: impl FnOnce(Command) -> Command) -> Process {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args([&self.test, "--exact", "--include-ignored", "--nocapture"]);
         command.env(ARGUMENTS, arguments.join("\n"));
-        let child = Process::spawn(command);
+        let child = Process::spawn(wrap(command));
         while child.line() != BEGIN {}
         child
     }

@@ -13,7 +13,7 @@ use memory_server::{FabricKind, LocalCluster, Server};
 
 pub use child::{Children, children};
 pub use memcached::Memcached;
-pub use process::{Process, binary};
+pub use process::{Process, binary, under};
 pub use raw::RawSession;
 pub use server::ServerProcess;
 

@@ -24,6 +24,19 @@ pub fn binary(name: &str) -> Command {
     command
 }
 
+/// Runs `command` through a `wrapper` that ends by executing its last arguments, as `nice` does.
+pub fn under(wrapper: &[&str], command: Command) -> Command {
+    let mut wrapped = Command::new(wrapper[0]);
+    wrapped.args(&wrapper[1..]).arg(command.get_program()).args(command.get_args());
+    for (name, value) in command.get_envs() {
+        match value {
+            Some(value) => wrapped.env(name, value),
+            None => wrapped.env_remove(name),
+        };
+    }
+    wrapped
+}
+
 /// A running process, which is killed when this is dropped or the tests die.
 pub struct Process {
     child: Child,
