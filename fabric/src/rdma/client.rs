@@ -18,7 +18,7 @@ use super::wire::{Advert, Answer, Call, Offer, PairId, Wire};
 use crate::Fabric;
 use crate::net::NetOptions;
 
-/// The pools whose on-chip lock table has failed this process's self-test.
+/// The pools whose on-chip lock table failed this process's latest self-test of it.
 static DISTRUSTED: Mutex<Vec<PoolId>> = Mutex::new(Vec::new());
 
 /// Queue pairs that wait for a server's answer. Its methods block.
@@ -108,13 +108,16 @@ impl Dialing {
         let lanes = self.connect(&pairs, target, grant.log_offset)?;
 
         let table = lanes.aimed_at(lanes.target.lock_table());
-        match selftest::lock(&lanes, &table, grant.session, grant.lock_count) {
+        let tested = selftest::lock(&lanes, &table, grant.session, grant.lock_count);
+        DISTRUSTED.lock().retain(|pool| *pool != server.pool);
+        match tested {
             Ok(()) => Ok(lanes),
             Err(fault) if locks_on_chip => {
                 DISTRUSTED.lock().push(server.pool);
                 let problem = Problem::passing(
                     format!("its on-chip lock table failed the self-test: {fault}"),
-                    "connect again, which asks it to keep its locks in host memory",
+                    "it moves its locks to host memory when this is its only client, \
+                     or when it is restarted with --host-locks",
                 );
                 tracing::warn!("{}: {problem}", server.node);
                 Err(problem)

@@ -250,8 +250,11 @@ impl Fabric for Lanes {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), FabricError>> {
         let (lane, slot) = self.redeem(ticket);
-        let polled = lane.sending.lock().queue.collect(slot, self.target.order, verbs, cx.waker());
+        let mut sending = lane.sending.lock();
+        let polled = sending.queue.collect(slot, self.target.order, verbs);
         if polled.is_pending() {
+            let _replaced = sending.queue.wake_later(slot, cx.waker());
+            drop(sending);
             lane.attend();
         }
         polled

@@ -143,7 +143,7 @@ impl Fabric for View<'_> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), FabricError>> {
         let order = self.target.order;
-        let polled = self.model.queue.lock().collect(slot as usize, order, verbs, cx.waker());
+        let polled = self.model.queue.lock().collect(slot as usize, order, verbs);
         self.model.turn();
         cx.waker().wake_by_ref();
         polled

@@ -277,25 +277,29 @@ impl Queue {
         slot: usize,
         order: CasOrder,
         verbs: &mut [Verb],
-        waker: &Waker,
     ) -> Poll<Result<(), FabricError>> {
-        let batch = &mut self.batches[slot];
+        let batch = &self.batches[slot];
         let outcome = if batch.is_done() {
             deliver(&batch.data, order, verbs);
             Ok(())
         } else if let Some(why) = &self.failure {
             Err(FabricError::Failed(why.clone()))
         } else {
-            if !batch.waker.as_ref().is_some_and(|known| known.will_wake(waker)) {
-                batch.waker = Some(waker.clone());
-            }
             return Poll::Pending;
         };
         self.vacate(slot);
         Poll::Ready(outcome)
     }
 
-    /// Lets the batch in `slot` run with nobody waiting. Gives its waker, to drop outside any lock.
+    /// Notes whom to wake when the batch in `slot` ends. Gives the waker that this replaces, to be
+    /// dropped with no lock held: dropping a waker may drop a future that uses this queue.
+    pub fn wake_later(&mut self, slot: usize, waker: &Waker) -> Option<Waker> {
+        let known = &mut self.batches[slot].waker;
+        let same = known.as_ref().is_some_and(|known| known.will_wake(waker));
+        if same { None } else { known.replace(waker.clone()) }
+    }
+
+    /// Lets the batch in `slot` run with nobody waiting. Gives its waker, as `wake_later` does.
     pub fn abandon(&mut self, slot: usize) -> Option<Waker> {
         let batch = &mut self.batches[slot];
         batch.abandoned = true;

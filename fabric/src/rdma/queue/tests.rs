@@ -13,7 +13,7 @@ fn push(queue: &mut Queue, verbs: &[Verb]) -> usize {
 }
 
 fn collect(queue: &mut Queue, slot: usize, verbs: &mut [Verb]) -> Poll<Result<(), FabricError>> {
-    queue.collect(slot, CasOrder::default(), verbs, Waker::noop())
+    queue.collect(slot, CasOrder::default(), verbs)
 }
 
 #[test]
@@ -119,6 +119,7 @@ fn a_failure_spares_only_what_had_completed() {
     let (first, second) = (push(&mut queue, verbs), push(&mut queue, verbs));
     assert_eq!(queue.launch(&staging).len(), 2);
     assert!(collect(&mut queue, second, verbs).is_pending());
+    queue.wake_later(second, Waker::noop());
     let mut woken = Vec::new();
     queue.complete(0, &staging, &mut woken);
     queue.fail("gone", &mut woken);

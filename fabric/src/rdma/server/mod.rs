@@ -170,7 +170,7 @@ impl Server {
     /// Joins a client's queue pairs, and gives the answer to send it. It blocks.
     pub fn attach(&self, offer: &[u8]) -> Result<(Attachment, Vec<u8>), Problem> {
         let offer = Offer::decode(offer).ok_or_else(garbled)?;
-        let chip = self.table_for(&offer)?;
+        let chip = self.table_for(&offer);
         let pairs = self.nic.accept(&offer)?;
         let answer = Answer {
             pool: self.pool.window(),
@@ -181,23 +181,14 @@ impl Server {
         Ok((Attachment { pairs: Mutex::new(pairs), _chip: chip }, answer.encode()))
     }
 
-    /// The locks can leave the chip only while every session that used them there is finished.
-    fn table_for(&self, offer: &Offer) -> Result<Option<Arc<Table>>, Problem> {
+    /// The locks can leave the chip only if every session that used them there is finished.
+    /// Otherwise a client that distrusts it gets it again, to test once more.
+    fn table_for(&self, offer: &Offer) -> Option<Arc<Table>> {
         let mut chip = self.chip.lock();
-        match &*chip {
-            Some(table) if offer.distrusts_chip && Arc::strong_count(table) > 1 => {
-                return Err(Problem::passing(
-                    "the on-chip lock table failed this client's self-test, and others are using it",
-                    "restart the server with --host-locks",
-                ));
-            }
-            Some(_) if offer.distrusts_chip => {
-                self.nic.warn_of_chip("it failed a client's self-test");
-                *chip = None;
-            }
-            _ => {}
+        if chip.take_if(|table| offer.distrusts_chip && Arc::strong_count(table) == 1).is_some() {
+            self.nic.warn_of_chip("it failed a client's self-test");
         }
-        Ok(chip.clone())
+        chip.clone()
     }
 }
 

@@ -110,9 +110,9 @@ fn guest_a_chip_that_fails_a_client_is_given_up_once_nobody_uses_it() {
     *rig.server.chip.lock() = Some(chip.clone());
     let other_session = chip;
 
-    for wanted in ["failed the self-test", "--host-locks"] {
+    for _ in 0..2 {
         let problem = rig.connect(7).err().unwrap();
-        assert!(problem.to_string().contains(wanted), "{problem}");
+        assert!(problem.to_string().contains("--host-locks"), "{problem}");
         assert!(problem.kind == ProblemKind::Passing && rig.server.locks_on_chip());
     }
     drop(other_session);

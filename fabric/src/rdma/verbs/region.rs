@@ -42,6 +42,9 @@ impl Region {
 
     fn new(context: &Arc<Context>, memory: Arc<Memory>, access: u32) -> Result<Self, Problem> {
         let (start, len) = (memory.as_ptr().cast(), memory.len());
+        // Before Linux 5.12, a fork would leave the NIC with the child's copy of each page.
+        // SAFETY: the range is the memory's, and the advice changes nothing in this process.
+        unsafe { libc::madvise(start, len as _, libc::MADV_DONTFORK) };
         // SAFETY: the range is the memory's, which outlives the region, and which is made to be
         // changed at any time.
         let raw = unsafe { sys::ibv_reg_mr(context.domain.get(), start, len as _, access as _) };
