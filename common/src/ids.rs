@@ -65,6 +65,12 @@ impl FarAddr {
         self.0
     }
 
+    /// The address `bytes` further on.
+    #[inline]
+    pub const fn plus(self, bytes: usize) -> Self {
+        Self::new(self.region(), self.offset() + bytes as u64)
+    }
+
     /// The region that holds this byte.
     #[inline]
     pub const fn region(self) -> RegionId {

@@ -18,6 +18,74 @@ macro_rules! listed {
 listed! {
     /// A safety rule that the simulator can take out.
     Rule {
+        /// A bucket counts only if its commit word's checksum holds.
+        BucketChecksum,
+        /// A bucket counts only if it belongs to the expected incarnation and key range.
+        SealCheck,
+        /// A whole node counts only if it has the expected incarnation.
+        IncarnationCheck,
+        /// A slot is written only if the last commit word shows it free.
+        WriteOnlyFreeSlots,
+        /// A bucket's spill flag is committed before the spilled entry.
+        FlagBeforeSpill,
+        /// The flag is cleared only after the last spilled entry is gone.
+        FlagOutlastsSpill,
+        /// A writer that misses in a flagged bucket reads the rest of the leaf.
+        WriterFollowsSpill,
+        /// A scan drops a key that it sees in two buckets.
+        ScanDropsDoubles,
+        /// Buckets that are used together have equal stamps.
+        EqualStamps,
+        /// A record counts only if its tag and checksums hold.
+        RecordChecksum,
+        /// A matching fingerprint is never taken for a matching key.
+        FingerprintIsNotEquality,
+        /// A block on another server is read back before anything names it.
+        ReadBack,
+        /// A batch that keeps or hands over its lock ends in a READ.
+        BatchEndsInData,
+        /// A search that meets a dangling hint goes left, and then follows links.
+        HintsMayDangle,
+        /// A hint is dropped only if it names the dead incarnation.
+        DropOnlyMatchingHint,
+        /// A leaf's link and range count only if its header and every bucket agree.
+        LinkOnlyFromWholeRead,
+        /// A write of more than one word of a node is logged first.
+        RedoBeforeRewrite,
+        /// A redo record is voided before its lock is released.
+        VoidRedo,
+        /// Each node write in flight has a log slot of its own.
+        OwnLogSlot,
+        /// A node is frozen before its contents are copied to its neighbour.
+        FreezeBeforeMerge,
+        /// No bucket of a frozen leaf is valid.
+        FrozenValidatesNothing,
+        /// A frozen node is resolved under its own lock and its left neighbour's.
+        ResolveUnderBothLocks,
+        /// A frozen node is thawed only if its neighbour's link names that incarnation.
+        ThawOnlyIfLinked,
+        /// A merged node is freed only once the commit of its death is acknowledged.
+        OnlyBurierFrees,
+        /// A client that holds a lock only tries for another.
+        SecondLockOnlyByTrying,
+        /// Finding one's own session in a lock is not holding it.
+        OwnSessionProvesNothing,
+        /// A lock is taken over only when the server says its holder is finished.
+        NoLockBrokenByClock,
+        /// A group of readers closes before its READ is posted.
+        GroupClosesBeforePost,
+        /// No combined write is answered before its batch completes.
+        GroupAnsweredAfterBatch,
+        /// A batch that fails ends its session.
+        FailureEndsSession,
+        /// A write whose outcome is unknown is not sent again.
+        NeverResend,
+        /// After an unknown outcome, the new blocks are not freed.
+        UnknownFreesNothing,
+        /// An operation whose future is dropped is run to its end.
+        DroppedFutureFinishes,
+        /// A new tree is published in the session that has kept sweeps out since it was begun.
+        PublishInBuildingSession,
         /// A redo record is replayed only if its checksum holds.
         RedoChecksum,
         /// A server replays a session's redo records before it calls the session finished.
@@ -34,6 +102,88 @@ listed! {
 listed! {
     /// A rare path. A campaign fails if it never takes one of these.
     Mark {
+        /// A full bucket spilled an entry.
+        Spilled,
+        /// A delete cleared a spill flag.
+        SpillFlagCleared,
+        /// A get read the rest of a leaf behind a flag.
+        SpillFollowed,
+        /// A scan saw one key in two buckets.
+        ScanSawKeyTwice,
+        /// A scan read a leaf's records under its lock.
+        ScanUnderLock,
+        /// A get read a torn bucket.
+        TornBucket,
+        /// A whole node was read torn.
+        TornNode,
+        /// A node was read under its lock after torn reads.
+        ReadUnderLock,
+        /// A record was freed before it was read.
+        StaleRecord,
+        /// A fence was fetched from a record.
+        LongFence,
+        /// The cache named a node that had changed.
+        StaleCache,
+        /// The cache evicted a node.
+        CacheEvicted,
+        /// A search had to use the previous parent.
+        HintInPreviousParent,
+        /// A hint named a dead node.
+        DanglingHint,
+        /// A search found a link with no hint.
+        HintRepaired,
+        /// A search followed a link.
+        LinkFollowed,
+        /// A leaf split.
+        LeafSplit,
+        /// An inner node split.
+        InnerSplit,
+        /// A tree grew a level.
+        RootGrown,
+        /// A client found that another had grown the root.
+        RootGrownByAnother,
+        /// Two leaves merged.
+        LeafMerged,
+        /// Two inner nodes merged.
+        InnerMerged,
+        /// A search met a frozen node.
+        FrozenSeen,
+        /// A helper thawed a node whose merge had not happened.
+        Thawed,
+        /// A helper buried a node whose merge had happened.
+        BuriedByHelper,
+        /// A commit named a new block on another server.
+        BlockOnOtherServer,
+        /// A node write waited for a log slot.
+        WaitedForLogSlot,
+        /// Two nodes that were locked together had one lock.
+        SecondLockIsFirst,
+        /// A try for a second lock failed.
+        SecondLockBusy,
+        /// A lock passed between two threads.
+        LockHandedOver,
+        /// A dead client's lock was taken over.
+        LockTakenOver,
+        /// A holder carried out queued puts.
+        WritesCombined,
+        /// A get joined another's READ.
+        ReadShared,
+        /// A client lost a session.
+        SessionLost,
+        /// A commit's outcome was unknown.
+        OutcomeUnknown,
+        /// Frees were kept for a later session.
+        FreeSentAgain,
+        /// No server had a block to give.
+        PoolFull,
+        /// Another client created the same tree or catalog first.
+        CreationLost,
+        /// A dropped tree was freed.
+        TreeDestroyed,
+        /// A dropped operation went on in the background.
+        FutureDropped,
+        /// A sweep freed leaked blocks.
+        LeakSwept,
         /// A server replayed a redo record.
         RedoReplayed,
     }

@@ -1,1 +1,72 @@
-//! An ordered key-value index in other machines' memory.
+//! An ordered key-value index that lives in other machines' memory.
+//!
+//! Memory servers lend RAM and know nothing of trees. This library runs a B+tree over that RAM
+//! with one-sided READ, WRITE and CAS: on RDMA, on one host's shared memory, or over TCP. A get of
+//! a small entry takes one round trip, and a put two.
+//!
+//! ```
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let cluster = memory_server::LocalCluster::start(2)?;
+//! let client = farleaf::Client::connect(cluster.url())?;
+//! let tree = client.open_tree("orders")?;
+//!
+//! tree.put("order/1001", "two pears")?;
+//! assert_eq!(tree.get("order/1001")?.unwrap(), "two pears");
+//! for entry in tree.prefix("order/") {
+//!     let (key, value) = entry?;
+//!     println!("{key:?} = {value:?}");
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Start with [`Client`] and [`Tree`], or [`AsyncClient`] under tokio. The cargo feature `rdma`
+//! adds the RDMA fabric.
+
+mod api;
+mod bytes;
+mod cache;
+mod catalog;
+mod cluster;
+mod counters;
+mod error;
+mod format;
+mod index;
+mod lock;
+mod sync;
+mod tuning;
+
+pub use api::{
+    AsyncBulkLoader, AsyncClient, AsyncKeys, AsyncScan, AsyncTree, BulkLoader, Client,
+    ClientBuilder, Keys, Mismatch, Scan, Tree, TreeOptions, block_on,
+};
+pub use bytes::Bytes;
+pub use catalog::{GcReport, MAX_TREE_NAME_BYTES, NodeStatus, ServerStatus};
+pub use counters::Counters;
+pub use error::{Error, Result};
+pub use farleaf_common::control::FabricKind;
+pub use index::check::CheckReport;
+
+/// The longest key, in bytes.
+pub const MAX_KEY_BYTES: usize = 512;
+
+/// The longest value, in bytes: 1 MiB.
+pub const MAX_VALUE_BYTES: usize = 1 << 20;
+
+/// Hooks for the simulator. They are not part of the stable API.
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod sim {
+    use std::sync::Arc;
+
+    pub use crate::tuning::Tuning;
+    use crate::{AsyncClient, Result};
+
+    /// Connects a client that sees the world only through `host`.
+    pub async fn connect(
+        host: Arc<dyn farleaf_fabric::Host>,
+        tuning: Tuning,
+    ) -> Result<AsyncClient> {
+        AsyncClient::attach(host, tuning, false).await
+    }
+}

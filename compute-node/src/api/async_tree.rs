@@ -1,0 +1,159 @@
+//! The async handle to a tree.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::detached::Detached;
+use super::{AsyncScan, Mismatch, OpenTree, Tree};
+use crate::cluster::op::{Cancel, Op};
+use crate::format::keys::KeyRange;
+use crate::index::Index;
+use crate::index::write::{Change, Outcome};
+use crate::{Bytes, CheckReport, Result};
+
+/// A [`Tree`] with async methods. [`AsyncClient`](crate::AsyncClient) has an example, and says
+/// what dropping a future does.
+#[derive(Clone)]
+pub struct AsyncTree(pub(super) Arc<OpenTree>);
+
+impl AsyncTree {
+    /// Runs what `task` makes of the index, so that it is safe to cancel.
+    fn detached<T, F>(&self, cancel: Cancel, task: impl FnOnce(Arc<Index>) -> F) -> Detached<'_, T>
+    where
+        F: Future<Output = T> + Send + 'static,
+    {
+        Detached::cancelling(&self.0.index.cluster, cancel, task(self.0.index.clone()))
+    }
+
+    /// See [`Tree::get`].
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
+        self.get_bytes(key.as_ref()).await
+    }
+
+    async fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        let index = &*self.0.index;
+        index.shape.admit(key, &[])?;
+        let mut op = Op::new(&index.cluster);
+        if let Some(value) = index.try_get(key).await {
+            return Ok(value);
+        }
+        let key = Bytes::from(key);
+        self.detached(
+            Cancel::default(),
+            |index| async move { index.get_surely(&mut op, &key).await },
+        )
+        .await
+    }
+
+    /// See [`Tree::put`].
+    pub async fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
+        self.write(key.as_ref(), Change::put(value.as_ref()))?.await.map(drop)
+    }
+
+    /// See [`Tree::delete`].
+    pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        self.write(key.as_ref(), Change::DELETE)?.await.map(|outcome| outcome == Outcome::Done)
+    }
+
+    /// See [`Tree::compare_and_swap`].
+    pub async fn compare_and_swap(
+        &self,
+        key: impl AsRef<[u8]>,
+        expected: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<Result<(), Mismatch>> {
+        self.write(key.as_ref(), Change::swap(expected, new))?.await.map(Outcome::of_swap)
+    }
+
+    fn write(&self, key: &[u8], change: Change<'_>) -> Result<Detached<'_, Result<Outcome>>> {
+        self.0.index.shape.admit(key, change.value.unwrap_or_default())?;
+        let (key, value) = (Bytes::from(key), change.value.map(Bytes::from));
+        let expect = change.expect.map(|expect| expect.map(Bytes::from));
+        let mut op = Op::new(&self.0.index.cluster);
+        op.cancel = Cancel::armed();
+        Ok(self.detached(op.cancel.clone(), |index| async move {
+            let change =
+                Change { expect: expect.as_ref().map(Option::as_deref), value: value.as_deref() };
+            index.write(&mut op, &key, change).await
+        }))
+    }
+
+    /// See [`Tree::get_many`].
+    pub async fn get_many<K: AsRef<[u8]>>(&self, keys: &[K]) -> Result<Vec<Option<Bytes>>> {
+        self.get_owned(keys.iter().map(|key| key.as_ref().into()).collect()).await
+    }
+
+    fn get_owned(&self, keys: Vec<Bytes>) -> Detached<'_, Result<Vec<Option<Bytes>>>> {
+        self.detached(Cancel::default(), |index| async move {
+            let keys: Vec<&[u8]> = keys.iter().map(AsRef::as_ref).collect();
+            index.get_many(&keys).await
+        })
+    }
+
+    /// See [`Tree::put_many`].
+    pub async fn put_many<K: AsRef<[u8]>, V: AsRef<[u8]>>(&self, entries: &[(K, V)]) -> Result<()> {
+        self.put_owned(
+            entries
+                .iter()
+                .map(|(key, value)| (key.as_ref().into(), value.as_ref().into()))
+                .collect(),
+        )
+        .await
+    }
+
+    fn put_owned(&self, entries: Vec<(Bytes, Bytes)>) -> Detached<'_, Result<()>> {
+        let cancel = Cancel::armed();
+        self.detached(cancel.clone(), |index| async move {
+            let entries: Vec<(&[u8], &[u8])> =
+                entries.iter().map(|(key, value)| (&**key, &**value)).collect();
+            index.put_many(&entries, &cancel).await
+        })
+    }
+
+    /// See [`Tree::range`].
+    pub fn range<'k>(&self, range: impl RangeBounds<&'k [u8]>) -> AsyncScan {
+        AsyncScan::new(self.0.clone(), KeyRange::from_bounds(&range))
+    }
+
+    /// See [`Tree::iter`].
+    pub fn iter(&self) -> AsyncScan {
+        self.range(..)
+    }
+
+    /// See [`Tree::prefix`].
+    pub fn prefix(&self, prefix: impl AsRef<[u8]>) -> AsyncScan {
+        AsyncScan::new(self.0.clone(), KeyRange::with_prefix(prefix.as_ref()))
+    }
+
+    /// See [`Tree::count`].
+    pub async fn count(&self) -> Result<u64> {
+        self.detached(Cancel::default(), |index| async move { index.count().await }).await
+    }
+
+    /// See [`Tree::check`].
+    pub async fn check(&self) -> Result<CheckReport> {
+        self.detached(Cancel::default(), |index| async move { index.check(|_| {}).await }).await
+    }
+
+    /// See [`Tree::name`].
+    pub fn name(&self) -> &str {
+        self.0.index.name.as_deref().unwrap_or_default()
+    }
+
+    /// See [`Tree::slot_bytes`].
+    pub fn slot_bytes(&self) -> usize {
+        self.0.index.shape.slot_bytes
+    }
+
+    /// The same tree, with blocking methods.
+    pub fn as_blocking(&self) -> Tree {
+        Tree(self.0.clone())
+    }
+}
+
+impl fmt::Debug for AsyncTree {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AsyncTree").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,123 @@
+//! The blocking client.
+
+use std::fmt;
+
+use super::{AsyncClient, BulkLoader, ClientBuilder, Tree, TreeOptions, block_on};
+use crate::{Counters, FabricKind, GcReport, NodeStatus, Result};
+
+/// A connection to a cluster, shared by cloning.
+///
+/// A process needs only one: its threads share the connections, the index cache and the queues for
+/// locks. When the last handle to the client or to any of its trees is dropped, the client gives
+/// back the memory that it has leased and leaves the cluster.
+///
+/// ```
+/// # let cluster = memory_server::LocalCluster::start(1)?;
+/// let client = farleaf::Client::connect(cluster.url())?;
+/// client.open_tree("orders")?.put("1001", "two pears")?;
+/// assert_eq!(client.list_trees()?, ["orders"]);
+/// assert!(client.drop_tree("orders")?);
+/// assert!(client.find_tree("orders")?.is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Client(pub(super) AsyncClient);
+
+impl Client {
+    /// Connects to `farleaf://host:port[,host:port…]` or `memcached://host:port[/cluster]`, either
+    /// with an optional `?fabric=auto|rdma|shm|tcp`. The URL must lead to node 0.
+    pub fn connect(url: impl AsRef<str>) -> Result<Self> {
+        Self::builder().connect(url)
+    }
+
+    /// Starts on a client with settings of its own.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
+
+    /// Opens a tree, and creates it if there is none of that name.
+    pub fn open_tree(&self, name: &str) -> Result<Tree> {
+        self.open_tree_with(name, TreeOptions::new())
+    }
+
+    /// Opens a tree, and creates it with `options` if there is none of that name. A tree that
+    /// exists keeps the options that it was created with.
+    pub fn open_tree_with(&self, name: &str, options: TreeOptions) -> Result<Tree> {
+        block_on(self.0.open_tree_with(name, options)).map(|tree| tree.as_blocking())
+    }
+
+    /// Opens a tree if there is one of that name.
+    pub fn find_tree(&self, name: &str) -> Result<Option<Tree>> {
+        Ok(block_on(self.0.find_tree(name))?.map(|tree| tree.as_blocking()))
+    }
+
+    /// The names of all the trees, in order.
+    pub fn list_trees(&self) -> Result<Vec<String>> {
+        block_on(self.0.list_trees())
+    }
+
+    /// Removes a tree and frees its memory, and says whether there was one. Handles to it, in any
+    /// client, then fail with [`Error::TreeDropped`](crate::Error::TreeDropped).
+    pub fn drop_tree(&self, name: &str) -> Result<bool> {
+        block_on(self.0.drop_tree(name))
+    }
+
+    /// Creates a tree from entries in ascending key order, with full leaves. The tree appears
+    /// whole or not at all, and no tree of that name may exist.
+    ///
+    /// ```
+    /// # let cluster = memory_server::LocalCluster::start(1)?;
+    /// # let client = farleaf::Client::connect(cluster.url())?;
+    /// let squares = (0..1000_u64).map(|n| (n.to_be_bytes(), (n * n).to_be_bytes()));
+    /// let tree = client.bulk_load("squares", farleaf::TreeOptions::new(), squares)?;
+    /// assert_eq!(tree.count()?, 1000);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn bulk_load<K: AsRef<[u8]>, V: AsRef<[u8]>>(
+        &self,
+        name: &str,
+        options: TreeOptions,
+        entries: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<Tree> {
+        block_on(self.0.bulk_load(name, options, entries)).map(|tree| tree.as_blocking())
+    }
+
+    /// Starts a bulk load that takes its entries one at a time.
+    pub fn bulk_loader(&self, name: &str, options: TreeOptions) -> Result<BulkLoader> {
+        block_on(self.0.bulk_loader(name, options)).map(BulkLoader)
+    }
+
+    /// What this client has done so far.
+    pub fn counters(&self) -> Counters {
+        self.0.counters()
+    }
+
+    /// The fabrics of the sessions that are open now, each once.
+    pub fn fabrics(&self) -> Vec<FabricKind> {
+        self.0.fabrics()
+    }
+
+    /// Asks each memory server how it stands.
+    pub fn status(&self) -> Result<Vec<NodeStatus>> {
+        block_on(self.0.status())
+    }
+
+    /// Frees the blocks that crashed clients leaked.
+    ///
+    /// It is refused while any other client is attached to any server. It ends this client's own
+    /// sessions first, so call it while this client's other threads are idle.
+    pub fn gc(&self) -> Result<GcReport> {
+        block_on(self.0.gc())
+    }
+
+    /// The same client, with async methods.
+    pub fn as_async(&self) -> AsyncClient {
+        self.0.clone()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,219 @@
+//! The blocking handle to a tree.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use super::{AsyncTree, OpenTree, Scan, block_on};
+use crate::cluster::op::{Cancel, Op};
+use crate::format::keys::KeyRange;
+use crate::format::shape::MIN_SLOT_BYTES;
+use crate::index::write::{Change, Outcome};
+use crate::{Bytes, CheckReport, Result};
+
+/// How a new tree is laid out.
+///
+/// ```
+/// # let cluster = memory_server::LocalCluster::start(1)?;
+/// # let client = farleaf::Client::connect(cluster.url())?;
+/// // A 16-byte UUID and an 8-byte value fit in one slot.
+/// let tree = client.open_tree_with("users", farleaf::TreeOptions::new().slot_bytes(24))?;
+/// assert_eq!(tree.slot_bytes(), 32);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct TreeOptions {
+    pub(crate) slot_bytes: usize,
+}
+
+impl TreeOptions {
+    /// The defaults: slots of 16 bytes.
+    pub fn new() -> Self {
+        Self { slot_bytes: MIN_SLOT_BYTES }
+    }
+
+    /// The width of a slot, up to 128 bytes, which is rounded up to a multiple of 16. An entry
+    /// whose key and value together fit in a slot is read in one round trip, and any other in two.
+    pub fn slot_bytes(mut self, bytes: usize) -> Self {
+        self.slot_bytes = bytes;
+        self
+    }
+}
+
+impl Default for TreeOptions {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// What a [`compare_and_swap`](Tree::compare_and_swap) found in place of what it expected.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the key does not have the expected value")]
+pub struct Mismatch {
+    /// The key's value, or `None` if it was absent.
+    pub found: Option<Bytes>,
+}
+
+impl Outcome {
+    pub(super) fn of_swap(self) -> Result<(), Mismatch> {
+        match self {
+            Self::Done | Self::Absent => Ok(()),
+            Self::Mismatch(found) => Err(Mismatch { found }),
+        }
+    }
+}
+
+/// An ordered map from byte strings to byte strings, shared with every client of the cluster.
+///
+/// Each operation on one key is linearizable. Clone the handle, or share it, among threads.
+///
+/// ```
+/// # let cluster = memory_server::LocalCluster::start(1)?;
+/// # let tree = farleaf::Client::connect(cluster.url())?.open_tree("t")?;
+/// tree.put("pear", "green")?;
+/// assert_eq!(tree.get("pear")?.unwrap(), "green");
+/// assert!(tree.delete("pear")?);
+/// assert!(tree.get("pear")?.is_none());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct Tree(pub(super) Arc<OpenTree>);
+
+impl Tree {
+    /// The value of `key`, if it has one.
+    #[inline]
+    pub fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
+        self.get_bytes(key.as_ref())
+    }
+
+    fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        block_on(self.0.index.get(key))
+    }
+
+    /// Sets the value of `key`.
+    #[inline]
+    pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
+        self.write(key.as_ref(), Change::put(value.as_ref())).map(drop)
+    }
+
+    /// Removes `key`, and says whether it was there. This works when the pool is full.
+    #[inline]
+    pub fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        self.write(key.as_ref(), Change::DELETE).map(|outcome| outcome == Outcome::Done)
+    }
+
+    /// Sets `key` to `new` if its value is `expected`. `None` stands for absent on either side, so
+    /// this is also put-if-absent and delete-if-equal.
+    ///
+    /// ```
+    /// # let cluster = memory_server::LocalCluster::start(1)?;
+    /// # let tree = farleaf::Client::connect(cluster.url())?.open_tree("t")?;
+    /// assert!(tree.compare_and_swap("leader", None, Some(b"a".as_slice()))?.is_ok());
+    /// let lost = tree.compare_and_swap("leader", None, Some(b"b".as_slice()))?.unwrap_err();
+    /// assert_eq!(lost.found.unwrap(), "a");
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn compare_and_swap(
+        &self,
+        key: impl AsRef<[u8]>,
+        expected: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<Result<(), Mismatch>> {
+        self.write(key.as_ref(), Change::swap(expected, new)).map(Outcome::of_swap)
+    }
+
+    fn write(&self, key: &[u8], change: Change<'_>) -> Result<Outcome> {
+        let index = &*self.0.index;
+        block_on(index.write(&mut Op::new(&index.cluster), key, change))
+    }
+
+    /// The value of each key, in the keys' order. The lookups overlap and share round trips; each
+    /// is linearizable, but together they are no snapshot.
+    ///
+    /// ```
+    /// # let cluster = memory_server::LocalCluster::start(1)?;
+    /// # let tree = farleaf::Client::connect(cluster.url())?.open_tree("t")?;
+    /// tree.put_many(&[("a", "1"), ("b", "2")])?;
+    /// let values = tree.get_many(&["b", "c"])?;
+    /// assert!(values[0].as_ref().unwrap() == "2" && values[1].is_none());
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn get_many<K: AsRef<[u8]>>(&self, keys: &[K]) -> Result<Vec<Option<Bytes>>> {
+        self.get_slices(&keys.iter().map(AsRef::as_ref).collect::<Vec<_>>())
+    }
+
+    fn get_slices(&self, keys: &[&[u8]]) -> Result<Vec<Option<Bytes>>> {
+        block_on(self.0.index.get_many(keys))
+    }
+
+    /// Puts each entry; of several with one key, the last wins. The puts overlap and share round
+    /// trips, and are not one transaction: see [`Error::Partial`](crate::Error::Partial). If any
+    /// key or value is too long, nothing is written.
+    pub fn put_many<K: AsRef<[u8]>, V: AsRef<[u8]>>(&self, entries: &[(K, V)]) -> Result<()> {
+        self.put_slices(
+            &entries.iter().map(|(key, value)| (key.as_ref(), value.as_ref())).collect::<Vec<_>>(),
+        )
+    }
+
+    fn put_slices(&self, entries: &[(&[u8], &[u8])]) -> Result<()> {
+        block_on(self.0.index.put_many(entries, &Cancel::default()))
+    }
+
+    /// The entries whose keys are in `range`, in key order.
+    ///
+    /// ```
+    /// # let cluster = memory_server::LocalCluster::start(1)?;
+    /// # let tree = farleaf::Client::connect(cluster.url())?.open_tree("t")?;
+    /// tree.put_many(&[("a", "1"), ("b", "2"), ("c", "3")])?;
+    /// for entry in tree.range(b"a".as_slice()..b"c".as_slice()) {
+    ///     let (key, value) = entry?;
+    ///     println!("{key:?} = {value:?}");
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn range<'k>(&self, range: impl RangeBounds<&'k [u8]>) -> Scan {
+        Scan::new(self.0.clone(), KeyRange::from_bounds(&range))
+    }
+
+    /// Every entry, in key order.
+    pub fn iter(&self) -> Scan {
+        self.range(..)
+    }
+
+    /// The entries whose keys start with `prefix`, in key order.
+    pub fn prefix(&self, prefix: impl AsRef<[u8]>) -> Scan {
+        Scan::new(self.0.clone(), KeyRange::with_prefix(prefix.as_ref()))
+    }
+
+    /// How many keys a scan of the whole tree finds.
+    pub fn count(&self) -> Result<u64> {
+        block_on(self.0.index.count())
+    }
+
+    /// Reads the whole tree and verifies every invariant. Other clients may go on using it.
+    pub fn check(&self) -> Result<CheckReport> {
+        block_on(self.as_async().check())
+    }
+
+    /// The tree's name.
+    pub fn name(&self) -> &str {
+        self.0.index.name.as_deref().unwrap_or_default()
+    }
+
+    /// The width of the tree's slots. See [`TreeOptions::slot_bytes`].
+    pub fn slot_bytes(&self) -> usize {
+        self.0.index.shape.slot_bytes
+    }
+
+    /// The same tree, with async methods.
+    pub fn as_async(&self) -> AsyncTree {
+        AsyncTree(self.0.clone())
+    }
+}
+
+impl fmt::Debug for Tree {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tree").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,263 @@
+//! The index cache: copies of inner nodes, bounded in bytes, that readers use without locking.
+//!
+//! A tree's cache mirrors the top of the tree, from its anchor down, with a pointer from each
+//! cached node to each of its cached children. Whatever it says is checked against the node that it
+//! leads to, so it may be stale or empty.
+//!
+//! Safety: a cached node never changes but for its child pointers and its `used_lately` bit. Every
+//! pointer is changed under the one writers' mutex, and each node is reachable through at most one
+//! of them. A node is destroyed through the epoch collector only after that pointer has been
+//! overwritten, and is only dereferenced under an epoch guard taken before the pointer was loaded.
+//! No guard outlives the function that took it, so none lives across an await.
+
+#![allow(unsafe_code)]
+
+mod node;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crossbeam_epoch::{self as epoch, Atomic, Guard, Owned, Shared};
+use farleaf_common::probe::{Mark, mark};
+
+use crate::format::inner::Inner;
+use crate::format::kernels::mix;
+use crate::format::keys::{KeyRange, Seek};
+use crate::format::node::{NodeRef, Route};
+use crate::format::shape::Shape;
+use crate::sync::{AtomicUsize, Mutex};
+use node::{Cached, Probe};
+
+/// How many recently used nodes an eviction spares before it takes one anyway.
+const MAX_SECOND_CHANCES: usize = 8;
+
+/// The caches of all one client's trees, which share its budget.
+pub(crate) struct Caches {
+    limit_bytes: usize,
+    used_bytes: AtomicUsize,
+    writers: Mutex<Writers>,
+}
+
+#[derive(Default)]
+struct Writers {
+    anchors: Vec<Arc<Atomic<Cached>>>,
+    draws: u64,
+}
+
+/// One tree's cache.
+pub(crate) struct Cache {
+    anchor: Arc<Atomic<Cached>>,
+    all: Arc<Caches>,
+    shape: Shape,
+}
+
+#[inline(always)]
+fn follow<'g>(pointer: &Atomic<Cached>, guard: &'g Guard) -> Option<&'g Cached> {
+    // SAFETY: the node was reachable after `guard` was taken, so it outlives the guard.
+    unsafe { pointer.load(Acquire, guard).as_ref() }
+}
+
+impl Caches {
+    pub fn new(limit_bytes: usize) -> Self {
+        Self {
+            limit_bytes,
+            used_bytes: AtomicUsize::new(0),
+            writers: Mutex::new(Writers::default()),
+        }
+    }
+
+    pub fn used_bytes(&self) -> usize {
+        self.used_bytes.load(Relaxed)
+    }
+
+    /// Puts `new` at `pointer`, and destroys what was there, except for the children `new` took.
+    fn replace(
+        &self,
+        _: &mut Writers,
+        pointer: &Atomic<Cached>,
+        new: Option<Cached>,
+        guard: &Guard,
+    ) {
+        let old = pointer.load(Acquire, guard);
+        let children = new.iter().flat_map(|new| &new.below);
+        let mut kept: Vec<_> = children.map(|child| child.load(Relaxed, guard)).collect();
+        kept.sort_unstable();
+        let mut used = self.used_bytes() + new.as_ref().map_or(0, Cached::bytes);
+        pointer
+            .store(new.map_or(Shared::null(), |new| Owned::new(new).into_shared(guard)), Release);
+
+        let mut doomed = vec![old];
+        while let Some(pointer) = doomed.pop() {
+            // SAFETY: it was reachable under `guard` until the store above.
+            let Some(node) = (unsafe { pointer.as_ref() }) else { continue };
+            let children = node.below.iter().map(|child| child.load(Acquire, guard));
+            doomed.extend(children.filter(|child| kept.binary_search(child).is_err()));
+            used -= node.bytes();
+            // SAFETY: no reachable pointer leads to it now, and the mutex makes this the only
+            // caller to find it so.
+            unsafe { guard.defer_destroy(pointer) };
+        }
+        self.used_bytes.store(used, Relaxed);
+    }
+
+    /// Drops random nodes with no cached children, sparing those used lately, until all fits.
+    fn evict(&self, writers: &mut Writers, guard: &Guard) {
+        let mut chances = 0;
+        while self.used_bytes() > self.limit_bytes {
+            let cached = |anchor: &&Arc<Atomic<Cached>>| follow(anchor, guard).is_some();
+            let Some(anchor) = draw(&mut writers.draws, &writers.anchors).find(cached).cloned()
+            else {
+                return;
+            };
+            let (mut pointer, mut used_lately) = (&*anchor, false);
+            while let Some(node) = follow(pointer, guard) {
+                match draw(&mut writers.draws, &node.below)
+                    .find(|child| follow(child, guard).is_some())
+                {
+                    Some(child) => pointer = child,
+                    None => {
+                        used_lately = node.used_lately.swap(false, Relaxed);
+                        break;
+                    }
+                }
+            }
+            if used_lately && chances < MAX_SECOND_CHANCES {
+                chances += 1;
+            } else {
+                mark(Mark::CacheEvicted);
+                self.replace(writers, pointer, None, guard);
+                chances = 0;
+            }
+        }
+    }
+}
+
+/// All the `items`, starting from a random one.
+fn draw<'a, T>(draws: &mut u64, items: &'a [T]) -> impl Iterator<Item = &'a T> + use<'a, T> {
+    *draws += 1;
+    let (before, after) = items.split_at(mix(*draws) as usize % items.len().max(1));
+    after.iter().chain(before)
+}
+
+impl Cache {
+    pub fn new(all: Arc<Caches>, shape: Shape) -> Self {
+        let anchor = Arc::new(Atomic::null());
+        all.writers.lock().anchors.push(anchor.clone());
+        Self { anchor, all, shape }
+    }
+
+    /// The route to the leaf that should hold `key`.
+    #[inline(always)]
+    pub fn route(&self, key: &[u8]) -> Option<Route> {
+        let guard = epoch::pin();
+        let (parent, index) = self.descend(Seek::At(key), 0, &guard)?;
+        Some(parent.route(index))
+    }
+
+    /// Calls `each` with the route for each key.
+    #[inline]
+    pub fn routes<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k [u8]>,
+        mut each: impl FnMut(&'k [u8], Option<Route>),
+    ) {
+        let guard = epoch::pin();
+        for key in keys {
+            let found = self.descend(Seek::At(key), 0, &guard);
+            each(key, found.map(|(parent, index)| parent.route(index)));
+        }
+    }
+
+    /// The cached parent of the node of `level` that should cover `seek`, and which child that is.
+    #[inline(always)]
+    fn descend<'g>(
+        &self,
+        seek: Seek<'_>,
+        level: u8,
+        guard: &'g Guard,
+    ) -> Option<(&'g Cached, usize)> {
+        let probe = if let Seek::At(key) = seek { Some(Probe::new(key)) } else { None };
+        let mut node = follow(&self.anchor, guard)?;
+        loop {
+            let index = match probe {
+                Some(probe) => node.search(probe),
+                None => node.search_exactly(seek),
+            }?;
+            if node.level == level.wrapping_add(1) {
+                node.touch();
+                return Some((node, index));
+            }
+            node = follow(node.below.get(index)?, guard)?;
+        }
+    }
+
+    /// The node of `level` that should cover `seek`, and the range that it should have.
+    pub fn lead(&self, seek: Seek<'_>, level: u8) -> Option<(NodeRef, KeyRange)> {
+        let guard = epoch::pin();
+        let (parent, index) = self.descend(seek, level, &guard)?;
+        let range = parent.range(index);
+        Some((parent.route(index).node(&self.shape, &range), range))
+    }
+
+    /// Calls `each` with the route and range of the leaf that should cover `seek`, and then of its
+    /// neighbours under the same parent, for as long as it returns true.
+    #[inline]
+    pub fn run(
+        &self,
+        seek: Seek<'_>,
+        backward: bool,
+        mut each: impl FnMut(Route, KeyRange) -> bool,
+    ) {
+        let guard = epoch::pin();
+        let Some((parent, mut index)) = self.descend(seek, 0, &guard) else { return };
+        while index < parent.len() && each(parent.route(index), parent.range(index)) {
+            index = if backward { index.wrapping_sub(1) } else { index + 1 };
+        }
+    }
+
+    /// Holds a copy of `inner` in place of any other, if its parent is cached and names it.
+    pub fn install(&self, node: NodeRef, inner: Inner<'_>, is_anchor: bool) {
+        let new = Cached::new(&self.shape, node, inner);
+        let low = inner.range().low;
+        let mut writers = self.all.writers.lock();
+        let guard = &epoch::pin();
+        let pointer = if is_anchor {
+            Some(&*self.anchor)
+        } else {
+            self.descend(Seek::At(&low), inner.level(), guard).and_then(|(parent, index)| {
+                parent.below.get(index).filter(|_| parent.route(index).addr == node.addr)
+            })
+        };
+        let Some(pointer) = pointer else { return };
+        if let (Some(new), Some(old)) = (&new, follow(pointer, guard)) {
+            self.adopt_children(new, old, guard);
+        }
+        self.all.replace(&mut writers, pointer, new, guard);
+        self.all.evict(&mut writers, guard);
+    }
+
+    fn adopt_children(&self, new: &Cached, old: &Cached, guard: &Guard) {
+        for pointer in &old.below {
+            if let Some(child) = follow(pointer, guard)
+                && let Some(index) = new.search(Probe::new(child.separator(0)))
+                && child.level + 1 == new.level
+                && new.route(index).node(&self.shape, &new.range(index)) == child.node
+            {
+                new.below[index].store(pointer.load(Acquire, guard), Relaxed);
+            }
+        }
+    }
+
+    pub fn clear(&self) {
+        let guard = epoch::pin();
+        self.all.replace(&mut self.all.writers.lock(), &self.anchor, None, &guard);
+        guard.flush();
+    }
+}
+
+impl Drop for Cache {
+    fn drop(&mut self) {
+        self.clear();
+        self.all.writers.lock().anchors.retain(|anchor| !Arc::ptr_eq(anchor, &self.anchor));
+    }
+}

@@ -1,0 +1,260 @@
+//! An inner node as the cache holds it, laid out so that a lookup touches about four CPU lines.
+//!
+//! The separators' shared prefix is set aside, and the next four bytes of each are its *head*. A
+//! search counts heads, sixteen at a time with vector compares: first the leading head of each
+//! group, then the heads of one group. Whole separators are read only on a tie.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_epoch::Atomic;
+
+use crate::format::inner::Inner;
+use crate::format::kernels::{count_above, prefetch};
+use crate::format::keys::{KeyRange, Seek, common_prefix, first_bytes};
+use crate::format::node::{FenceHash, NodeRef, Route, Seal};
+use crate::format::shape::Shape;
+use crate::sync::AtomicBool;
+
+const GROUP: usize = 16;
+/// The longest prefix that, with a head, fits in a [`Probe`]'s number.
+const MAX_PACKED_PREFIX: usize = 12;
+
+/// A key, with its first 16 bytes as a number that sorts as they do.
+#[derive(Clone, Copy)]
+pub(super) struct Probe<'a> {
+    key: &'a [u8],
+    packed: u128,
+}
+
+impl<'a> Probe<'a> {
+    #[inline(always)]
+    pub fn new(key: &'a [u8]) -> Self {
+        Self { key, packed: first_bytes(key).swap_bytes() }
+    }
+
+    /// The four bytes from `skip` on, as a signed number because vector compares are signed.
+    #[inline(always)]
+    fn head(self, skip: usize) -> i32 {
+        let from_skip = if skip <= MAX_PACKED_PREFIX {
+            self.packed << (8 * skip)
+        } else {
+            first_bytes(self.key.get(skip..).unwrap_or_default()).swap_bytes()
+        };
+        (from_skip >> 96) as i32 ^ i32::MIN
+    }
+}
+
+#[repr(C, align(64))]
+struct Group {
+    heads: [i32; GROUP],
+    routes: [Route; GROUP],
+}
+
+#[repr(C, align(64))]
+pub(super) struct Cached {
+    /// The first head of each group.
+    leaders: [i32; GROUP],
+    /// The shared prefix, packed as in a probe, and its mask.
+    prefix: u128,
+    prefix_mask: u128,
+    groups: Box<[Group]>,
+    prefix_len: u16,
+    len: u16,
+    pub level: u8,
+    has_high: bool,
+    /// Whether it covers every key, so that its first and last child need no fence check.
+    is_unbounded: bool,
+    pub used_lately: AtomicBool,
+    /// The children that are cached. Empty if they are leaves.
+    pub below: Box<[Atomic<Cached>]>,
+    /// The separators and then the high fence, end to end; and where each starts and the last ends.
+    text: Box<[u8]>,
+    starts: Box<[u16]>,
+    pub node: NodeRef,
+}
+
+impl Cached {
+    /// Returns `None` for a node with no hints.
+    pub fn new(shape: &Shape, node: NodeRef, inner: Inner<'_>) -> Option<Self> {
+        let range = inner.range();
+        let mut hints = Vec::with_capacity(GROUP * GROUP);
+        hints.extend(inner.hints().take(GROUP * GROUP));
+        let (first, rest) = hints.split_first()?;
+        let high = range.high.as_deref();
+        let prefix = match rest {
+            [] => &[][..],
+            [second, ..] => {
+                &second.separator[..common_prefix(second.separator, rest[rest.len() - 1].separator)]
+            }
+        };
+
+        let empty = || Group { heads: [i32::MAX; GROUP], routes: [Route::default(); GROUP] };
+        let mut groups: Box<[Group]> = (0..hints.len().div_ceil(GROUP)).map(|_| empty()).collect();
+        let text_bytes = hints.iter().map(|hint| hint.separator.len()).sum::<usize>();
+        let mut text = Vec::with_capacity(text_bytes + high.map_or(0, <[u8]>::len));
+        let mut starts = Vec::with_capacity(hints.len() + 2);
+        let mut low = FenceHash::of(shape, Some(first.separator));
+        for (index, hint) in hints.iter().enumerate() {
+            let next =
+                FenceHash::of(shape, hints.get(index + 1).map(|next| next.separator).or(high));
+            let seal = Seal(hint.child.incarnation.0 ^ low.range_mask(next));
+            let group = &mut groups[index / GROUP];
+            group.routes[index % GROUP] = Route { addr: hint.child.addr, seal };
+            group.heads[index % GROUP] = Probe::new(hint.separator).head(prefix.len());
+            starts.push(text.len() as u16);
+            text.extend_from_slice(hint.separator);
+            low = next;
+        }
+        starts.push(text.len() as u16);
+        text.extend_from_slice(high.unwrap_or_default());
+        starts.push(text.len() as u16);
+        groups[0].heads[0] = i32::MIN;
+
+        let children = if inner.level() > 1 { hints.len() } else { 0 };
+        Some(Self {
+            leaders: std::array::from_fn(|i| {
+                groups.get(i).map_or(i32::MAX, |group| group.heads[0])
+            }),
+            prefix: Probe::new(prefix).packed,
+            prefix_mask: !u128::MAX.checked_shr(8 * prefix.len() as u32).unwrap_or(0),
+            groups,
+            prefix_len: prefix.len() as u16,
+            len: hints.len() as u16,
+            level: inner.level(),
+            has_high: high.is_some(),
+            is_unbounded: first.separator.is_empty() && high.is_none(),
+            used_lately: AtomicBool::new(true),
+            below: (0..children).map(|_| Atomic::null()).collect(),
+            text: text.into(),
+            starts: starts.into(),
+            node,
+        })
+    }
+
+    /// The heap bytes that it takes.
+    pub fn bytes(&self) -> usize {
+        let parts = size_of_val(&*self.groups) + size_of_val(&*self.below);
+        size_of::<Self>() + parts + self.text.len() + size_of_val(&*self.starts)
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len.into()
+    }
+
+    #[inline(always)]
+    pub fn touch(&self) {
+        if !self.used_lately.load(Relaxed) {
+            self.used_lately.store(true, Relaxed);
+        }
+    }
+
+    /// The separator of child `index`; one past the last child, the high fence.
+    #[inline]
+    pub fn separator(&self, index: usize) -> &[u8] {
+        &self.text[self.starts[index].into()..self.starts[index + 1].into()]
+    }
+
+    /// Where the range of child `index` ends.
+    #[inline]
+    fn high(&self, index: usize) -> Option<&[u8]> {
+        (index + 1 < self.len() || self.has_high).then(|| self.separator(index + 1))
+    }
+
+    #[inline]
+    pub fn range(&self, index: usize) -> KeyRange {
+        KeyRange { low: self.separator(index).into(), high: self.high(index).map(Into::into) }
+    }
+
+    #[inline(always)]
+    pub fn route(&self, index: usize) -> Route {
+        self.groups[index / GROUP].routes[index % GROUP]
+    }
+
+    /// The child whose range holds the key, if there is one.
+    #[inline(always)]
+    pub fn search(&self, probe: Probe<'_>) -> Option<usize> {
+        let last = self.len() - 1;
+        let skip = usize::from(self.prefix_len);
+        let index = if last == 0 {
+            0
+        } else if probe.packed & self.prefix_mask != self.prefix {
+            if probe.packed < self.prefix { 0 } else { last }
+        } else if skip > MAX_PACKED_PREFIX && !probe.key.starts_with(&self.separator(1)[..skip]) {
+            return self.search_exactly(Seek::At(probe.key));
+        } else {
+            let head = probe.head(skip);
+            let at = (GROUP - 1 - count_above(&self.leaders, head)).min(last / GROUP);
+            let group = &self.groups[at];
+            prefetch(&group.routes);
+            let index = (at * GROUP + GROUP - 1 - count_above(&group.heads, head)).min(last);
+            if group.heads[index % GROUP] == head {
+                return self.search_exactly(Seek::At(probe.key));
+            }
+            index
+        };
+        let at_edge = !self.is_unbounded && (index == 0 || index == last);
+        if at_edge { self.if_inside(Seek::At(probe.key), index) } else { Some(index) }
+    }
+
+    /// As [`search`](Self::search), by whole separators.
+    #[inline(never)]
+    pub fn search_exactly(&self, seek: Seek<'_>) -> Option<usize> {
+        let (mut low, mut high) = (0, self.len());
+        while high - low > 1 {
+            let middle = (low + high) / 2;
+            *(if seek.reaches(self.separator(middle)) { &mut low } else { &mut high }) = middle;
+        }
+        self.if_inside(seek, low)
+    }
+
+    #[inline(never)]
+    fn if_inside(&self, seek: Seek<'_>, index: usize) -> Option<usize> {
+        let past = self.high(index).is_some_and(|high| seek.reaches(high));
+        (seek.reaches(self.separator(index)) && !past).then_some(index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::format::inner::{Draft, Hint};
+    use crate::format::keys::awkward_key;
+
+    #[test]
+    fn a_search_by_heads_finds_what_a_linear_search_finds() {
+        let mut rng = fastrand::Rng::with_seed(7);
+        let shape = Shape::new(1, 16, false).unwrap();
+        for _ in 0..600 {
+            let stem = awkward_key(&mut rng, 20);
+            let key = |rng: &mut fastrand::Rng| {
+                let kept = if rng.u8(..) < 8 { rng.usize(..=stem.len()) } else { stem.len() };
+                [&stem[..kept], &awkward_key(rng, 6)].concat()
+            };
+            let fences: BTreeSet<_> = (0..rng.usize(1..80)).map(|_| key(&mut rng)).collect();
+            let mut fences: Vec<_> = fences.into_iter().collect();
+            let high = if fences.len() > 1 && rng.bool() { fences.pop() } else { None };
+            let hints: Vec<_> = fences
+                .iter()
+                .map(|separator| Hint { separator, child: NodeRef::default() })
+                .collect();
+            let draft = Draft {
+                level: 1,
+                low: &fences[0],
+                high: high.as_deref(),
+                link: None,
+                hints: &hints,
+            };
+            let image = draft.build(&shape, NodeRef::default());
+            let cached = Cached::new(&shape, NodeRef::default(), Inner(&image)).unwrap();
+            for _ in 0..100 {
+                let key = key(&mut rng);
+                let inside = high.as_ref().is_none_or(|high| key < *high);
+                let expected = fences.iter().rposition(|fence| *fence <= key).filter(|_| inside);
+                assert_eq!(cached.search(Probe::new(&key)), expected, "{key:?} in {fences:?}");
+            }
+        }
+    }
+}

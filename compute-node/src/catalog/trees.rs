@@ -1,0 +1,184 @@
+//! Named trees: opening, creating, replacing and dropping them, each by one compare-and-swap.
+
+use std::sync::{Arc, Weak};
+
+use farleaf_common::probe::{Mark, Rule, follows, mark};
+
+use super::Catalog;
+use crate::cluster::op::Op;
+use crate::format::keys::KeyRange;
+use crate::format::node::NodeRef;
+use crate::format::shape::Shape;
+use crate::format::word;
+use crate::index::build::Builder;
+use crate::index::write::{Change, Outcome};
+use crate::index::{Descriptor, Index, shrug};
+use crate::{Error, Result, TreeOptions};
+
+/// The longest name that a tree may have, in bytes of UTF-8.
+pub const MAX_TREE_NAME_BYTES: usize = 255;
+
+const TREE_PREFIX: u8 = b't';
+/// The version of the node layouts in `format/`.
+const TREE_FORMAT: u8 = 1;
+const DESCRIPTOR_BYTES: usize = 26;
+
+fn tree_key(name: &str) -> Result<Vec<u8>> {
+    if !(1..=MAX_TREE_NAME_BYTES).contains(&name.len()) {
+        let len = name.len();
+        return Err(Error::invalid(format!(
+            "a tree's name must be 1 to {MAX_TREE_NAME_BYTES} bytes long, not {len}"
+        )));
+    }
+    Ok([&[TREE_PREFIX], name.as_bytes()].concat())
+}
+
+fn encode(Descriptor { shape, anchor }: Descriptor) -> Vec<u8> {
+    [&[TREE_FORMAT, shape.slot_bytes as u8][..], &shape.salt.to_le_bytes(), &anchor.to_bytes()]
+        .concat()
+}
+
+impl Catalog {
+    /// The tree that the catalog entry `listed` stands for. Handles to one tree share a cache.
+    fn tree(&self, name: &str, listed: &[u8]) -> Result<Arc<Index>> {
+        if let Some(format) = listed.first().filter(|&&format| format > TREE_FORMAT) {
+            let reason = format!(
+                "the tree {name:?} has format {format}, and this client reads only format {TREE_FORMAT}; upgrade it"
+            );
+            return Err(Error::Refused { reason });
+        }
+        let damaged = || Error::corrupt(format!("the catalog's entry for {name:?} makes no sense"));
+        let listed: &[u8; DESCRIPTOR_BYTES] = listed.try_into().map_err(|_| damaged())?;
+        let shape = Shape::new(word(listed, 2), listed[1].into(), self.cluster.tuning.tiny)
+            .map_err(|_| damaged())?;
+        let descriptor = Descriptor { shape, anchor: NodeRef::from_bytes(&listed[10..]) };
+
+        let mut open = self.open.lock();
+        open.retain(|tree| tree.strong_count() > 0);
+        let known =
+            open.iter().filter_map(Weak::upgrade).find(|tree| tree.descriptor() == descriptor);
+        Ok(known.unwrap_or_else(|| {
+            let tree =
+                Arc::new(Index::new(self.cluster.clone(), Some(name.to_owned()), descriptor));
+            open.push(Arc::downgrade(&tree));
+            tree
+        }))
+    }
+
+    pub async fn find_tree(&self, name: &str) -> Result<Option<Arc<Index>>> {
+        let listed = self.index.get(&tree_key(name)?).await?;
+        listed.map(|listed| self.tree(name, &listed)).transpose()
+    }
+
+    pub async fn list_trees(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        let add =
+            |key: crate::Bytes, _| names.push(String::from_utf8_lossy(&key[1..]).into_owned());
+        self.index.for_each(KeyRange::with_prefix(&[TREE_PREFIX]), true, add).await?;
+        Ok(names)
+    }
+
+    /// Opens a tree, creating it if need be. Many clients doing so at once all get the same one.
+    pub async fn open_tree(&self, name: &str, options: TreeOptions) -> Result<Arc<Index>> {
+        self.shape(options)?;
+        let mut op = Op::new(&self.cluster);
+        loop {
+            if let Some(tree) = self.find_tree(name).await? {
+                return Ok(tree);
+            }
+            let created =
+                async { self.publish(name, self.builder(name, options).await?, false).await };
+            match created.await {
+                Err(Error::TreeExists { .. } | Error::OutcomeUnknown { .. })
+                    if !op.is_late(&self.cluster) => {}
+                Err(error) => op.outwait(&self.cluster, error).await?,
+                created => return created,
+            }
+        }
+    }
+
+    fn shape(&self, options: TreeOptions) -> Result<Shape> {
+        Shape::new(self.cluster.host.random(), options.slot_bytes, self.cluster.tuning.tiny)
+    }
+
+    pub async fn builder(&self, name: &str, options: TreeOptions) -> Result<Box<Builder>> {
+        tree_key(name)?;
+        Builder::new(&self.cluster, Some(name.to_owned()), self.shape(options)?).await.map(Box::new)
+    }
+
+    /// Finishes a tree and gives it its name. With `replace`, any tree of that name is dropped.
+    pub async fn publish(
+        &self,
+        name: &str,
+        mut builder: Box<Builder>,
+        replace: bool,
+    ) -> Result<Arc<Index>> {
+        let (key, new) = (tree_key(name)?, encode(builder.finish().await?));
+        let mut op = Op::new(&self.cluster);
+        op.pinned = Some(builder.session).filter(|_| follows(Rule::PublishInBuildingSession));
+        let mut old = None;
+        loop {
+            match self.index.write(&mut op, &key, Change::swap(old.as_deref(), Some(&new))).await {
+                Ok(Outcome::Mismatch(found)) if replace && !op.is_late(&self.cluster) => {
+                    old = found
+                }
+                Ok(Outcome::Mismatch(_)) => {
+                    mark(Mark::CreationLost);
+                    return Err(Error::TreeExists { name: name.to_owned() });
+                }
+                Ok(_) => break,
+                Err(error) => {
+                    if error.is_outcome_unknown() {
+                        builder.keep();
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        builder.keep();
+        if let Some(old) = old {
+            self.destroy(name, &old).await;
+        }
+        self.tree(name, &new)
+    }
+
+    /// Only the client that removes the name frees the tree.
+    pub async fn drop_tree(&self, name: &str) -> Result<bool> {
+        let (key, mut op) = (tree_key(name)?, Op::new(&self.cluster));
+        let mut listed = self.index.get(&key).await?;
+        while let Some(expected) = listed {
+            match self.index.write(&mut op, &key, Change::swap(Some(&expected), None)).await? {
+                Outcome::Mismatch(found) => listed = found,
+                _ => {
+                    self.destroy(name, &expected).await;
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// The name is gone whatever happens here, and a sweep frees whatever this cannot.
+    async fn destroy(&self, name: &str, listed: &[u8]) {
+        if let Err(error) = async { self.tree(name, listed)?.destroy().await }.await {
+            tracing::warn!(%error, "part of the dropped tree {name:?} is left for `farleaf gc`");
+        }
+        for region in self.cluster.all_regions() {
+            self.cluster.give_back(region).await;
+        }
+    }
+
+    /// Stops handles from using a tree whose dropper died, or could not reach all of it.
+    pub(super) async fn notice_dropped_trees(&self) {
+        let open: Vec<_> = self.open.lock().iter().filter_map(Weak::upgrade).collect();
+        for tree in open {
+            let Some(key) = tree.name.as_deref().and_then(|name| tree_key(name).ok()) else {
+                continue;
+            };
+            let Some(listed) = shrug(self.index.get(&key).await) else { return };
+            if listed.is_none_or(|listed| listed != encode(tree.descriptor())) {
+                tree.mark_dropped();
+            }
+        }
+    }
+}

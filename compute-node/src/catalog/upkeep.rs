@@ -1,0 +1,66 @@
+//! What a client does in the background: gives memory back, and keeps up with the cluster.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::Catalog;
+use crate::cluster::Cluster;
+
+/// How long a freed block waits, at most, to be sent back.
+const FREE_PERIOD: Duration = Duration::from_millis(100);
+/// How often unused leases go back, and the servers and open trees are looked up again.
+const REFRESH_PERIOD: Duration = Duration::from_secs(1);
+
+pub(super) fn start(catalog: &Arc<Catalog>) {
+    let host = &catalog.cluster.host;
+    host.spawn(Box::pin(give_back(Arc::downgrade(catalog))));
+    host.spawn(Box::pin(keep_up(Arc::downgrade(catalog))));
+}
+
+/// Waits a period, holding nothing, and returns the catalog unless the client is gone by then.
+async fn after(period: Duration, catalog: &Weak<Catalog>) -> Option<Arc<Catalog>> {
+    let sleep = catalog.upgrade()?.cluster.host.sleep(period);
+    sleep.await;
+    catalog.upgrade().filter(|catalog| !catalog.cluster.is_closing())
+}
+
+async fn give_back(catalog: Weak<Catalog>) {
+    let mut elapsed = Duration::ZERO;
+    while let Some(catalog) = after(FREE_PERIOD, &catalog).await {
+        elapsed = if elapsed >= REFRESH_PERIOD { FREE_PERIOD } else { elapsed + FREE_PERIOD };
+        if catalog.sweeps.load(SeqCst) == 0 {
+            tidy(&catalog.cluster, elapsed >= REFRESH_PERIOD);
+        }
+    }
+}
+
+fn tidy(cluster: &Arc<Cluster>, thoroughly: bool) {
+    for region in cluster.all_regions() {
+        cluster.send_frees(region);
+        if let Some(session) = region.session() {
+            session.check_control();
+            if thoroughly {
+                session.return_leases(&session.shelves.clear(false));
+            }
+        } else if thoroughly && !region.frees.is_empty() {
+            drop(cluster.open_once(region));
+        }
+    }
+}
+
+async fn keep_up(catalog: Weak<Catalog>) {
+    let mut last_problem = None;
+    while let Some(catalog) = after(REFRESH_PERIOD, &catalog).await {
+        if catalog.sweeps.load(SeqCst) > 0 {
+            continue;
+        }
+        let problem = catalog.refresh().await.err().map(|error| error.to_string());
+        match &problem {
+            None => catalog.notice_dropped_trees().await,
+            Some(_) if problem == last_problem || catalog.cluster.is_closing() => {}
+            Some(error) => tracing::warn!(error, "cannot bring the list of servers up to date"),
+        }
+        last_problem = problem;
+    }
+}

@@ -1,0 +1,110 @@
+//! Giving blocks back to their servers, in batches.
+
+use std::sync::Arc;
+
+use farleaf_common::block::{Lent, Returned, Tag};
+use farleaf_common::control::{MAX_BLOCKS_PER_MESSAGE, Request};
+use farleaf_common::ids::FarAddr;
+use farleaf_common::probe::{Mark, mark};
+use parking_lot::Mutex;
+
+use super::Cluster;
+use super::op::Op;
+use super::region::Region;
+use super::session::Session;
+use crate::Error;
+use crate::format::node::NodeRef;
+use crate::format::record::RecordRef;
+
+/// Frees are sent when this many blocks or bytes are waiting, and otherwise by the upkeep task.
+const BATCH_BLOCKS: usize = 1024;
+const BATCH_BYTES: u64 = 1 << 20;
+
+/// A region's blocks that nothing names any more, and the sum of their sizes.
+#[derive(Default)]
+pub(crate) struct Frees(Mutex<(Vec<Returned>, u64)>);
+
+impl Frees {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().0.is_empty()
+    }
+
+    fn take(&self) -> Vec<Returned> {
+        std::mem::take(&mut *self.0.lock()).0
+    }
+}
+
+impl Session {
+    /// Returns blocks that were leased through this session and never became part of a tree.
+    pub fn return_leases(self: &Arc<Self>, leases: &[Lent]) {
+        let returned = |lent: &Lent| Returned { offset: lent.offset, tag: lent.incarnation.into() };
+        for blocks in leases.chunks(MAX_BLOCKS_PER_MESSAGE) {
+            drop(self.call(Request::Free(blocks.iter().map(returned).collect())));
+        }
+    }
+}
+
+impl Cluster {
+    pub fn free_record(self: &Arc<Self>, record: RecordRef) {
+        self.free(record.addr, record.tag, record.block_bytes());
+    }
+
+    pub fn free_node(self: &Arc<Self>, node: NodeRef, bytes: usize) {
+        self.free(node.addr, node.incarnation.into(), bytes as u32);
+    }
+
+    /// Frees a block that an acknowledged commit has left unnamed.
+    fn free(self: &Arc<Self>, addr: FarAddr, tag: Tag, bytes: u32) {
+        let Some(region) = self.region(addr.region()) else {
+            // The block is on a server that joined after this client last looked.
+            let cluster = self.clone();
+            return self.spawn(async move {
+                if cluster.connect(&mut Op::new(&cluster), addr.region()).await.is_ok() {
+                    cluster.free(addr, tag, bytes);
+                }
+            });
+        };
+        let mut frees = region.frees.0.lock();
+        frees.0.push(Returned { offset: addr.offset(), tag });
+        frees.1 += u64::from(bytes);
+        let due = frees.0.len() >= BATCH_BLOCKS || frees.1 >= BATCH_BYTES;
+        drop(frees);
+        if due {
+            self.send_frees(region);
+        }
+    }
+
+    /// Sends a region's waiting frees, if it has a session. Those that may have been lost wait
+    /// for the next session, since freeing twice does no harm.
+    pub fn send_frees(self: &Arc<Self>, region: &Arc<Region>) {
+        let Some(session) = region.session() else {
+            if self.is_superseded(region) {
+                region.frees.take();
+            }
+            return;
+        };
+        for blocks in region.frees.take().chunks(MAX_BLOCKS_PER_MESSAGE) {
+            let (region, blocks) = (region.clone(), blocks.to_vec());
+            let reply = session.call(Request::Free(blocks.clone()));
+            self.spawn(async move {
+                if let Err(Error::Unavailable { .. }) = reply.await {
+                    mark(Mark::FreeSentAgain);
+                    region.frees.0.lock().0.extend(blocks);
+                }
+            });
+        }
+    }
+
+    /// Gives a server every block of its that this client holds, and waits until it has them.
+    pub async fn give_back(self: &Arc<Self>, region: &Arc<Region>) {
+        if !region.frees.is_empty() {
+            drop(self.connect(&mut Op::new(self).best_effort(), region.id).await);
+        }
+        if let Some(session) = region.session() {
+            self.send_frees(region);
+            session.return_leases(&session.shelves.clear(true));
+            // Requests are answered in order, so this is answered after every earlier free.
+            drop(session.call(Request::Free(Vec::new())).await);
+        }
+    }
+}

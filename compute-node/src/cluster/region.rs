@@ -1,0 +1,190 @@
+//! A region, and how a session with its server is opened: once, however many threads ask.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use farleaf_common::control::{FabricKind, ServerInfo};
+use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, PoolId, RegionId};
+use farleaf_fabric::{BoxFuture, ConnectError};
+use futures_util::FutureExt;
+use futures_util::future::WeakShared;
+use parking_lot::Mutex;
+
+use super::frees::Frees;
+use super::op::Op;
+use super::session::{Session, unavailable};
+use super::{CATALOG_REGION, Cluster};
+use crate::catalog::Catalog;
+use crate::{Error, Result};
+
+/// Which pool a region is, and where its server was last seen.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Member {
+    pub node: NodeId,
+    pub pool: PoolId,
+    pub address: String,
+}
+
+pub(crate) struct Region {
+    pub id: RegionId,
+    pub node: NodeId,
+    pub pool: PoolId,
+    pub address: Mutex<String>,
+    /// Whether the last attempt to connect failed.
+    pub is_down: AtomicBool,
+    pub frees: Frees,
+    free_bytes: AtomicU64,
+    /// Every session so far. None is removed, so operations borrow them and count no references.
+    sessions: boxcar::Vec<Arc<Session>>,
+    latest: AtomicUsize,
+    opening: Mutex<Option<WeakShared<BoxFuture<Result<()>>>>>,
+}
+
+impl Region {
+    pub fn new(id: RegionId, member: Member) -> Arc<Self> {
+        Arc::new(Self {
+            id,
+            node: member.node,
+            pool: member.pool,
+            address: Mutex::new(member.address),
+            is_down: AtomicBool::new(false),
+            frees: Frees::default(),
+            free_bytes: AtomicU64::new(u64::MAX),
+            sessions: boxcar::Vec::new(),
+            latest: AtomicUsize::new(0),
+            opening: Mutex::default(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn session(&self) -> Option<&Arc<Session>> {
+        self.sessions.get(self.latest.load(Acquire)).filter(|session| session.is_open())
+    }
+
+    /// The session that has just been opened, unless it has already ended.
+    pub fn new_session(&self) -> Result<&Arc<Session>> {
+        self.session()
+            .ok_or_else(|| unavailable(self.node, "the session ended as soon as it began"))
+    }
+
+    pub fn address(&self) -> String {
+        self.address.lock().clone()
+    }
+
+    /// What its server last said it had left, if it has said.
+    pub fn free_bytes(&self) -> Option<u64> {
+        Some(self.free_bytes.load(Relaxed)).filter(|&free| free != u64::MAX)
+    }
+
+    pub fn set_free_bytes(&self, free: u64) {
+        self.free_bytes.store(free.min(MAX_POOL_BYTES), Relaxed);
+    }
+
+    fn lost(&self) -> Error {
+        let cure = if self.id == CATALOG_REGION {
+            "the catalog of trees went with it; restart every server empty and restore from dumps"
+        } else {
+            "drop the trees that used it and restore them from dumps"
+        };
+        let reason = format!("its server came back without {}; {cure}", self.pool);
+        Error::DataLost { node: self.node.0, reason }
+    }
+
+    /// Checks that the server which answered is the one that lends this region.
+    pub fn expect(&self, server: &ServerInfo, address: &str) -> Result<()> {
+        if server.node != self.node {
+            Err(unavailable(self.node, format!("{address} is now served by {}", server.node)))
+        } else if server.pool != self.pool {
+            Err(self.lost())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub(crate) fn connect_error(node: NodeId, error: ConnectError) -> Error {
+    match error {
+        ConnectError::Unreachable(reason) => unavailable(node, reason),
+        ConnectError::Refused(reason) => Error::Refused { reason },
+    }
+}
+
+impl Cluster {
+    /// Makes one attempt to have an open session for a region.
+    pub async fn connect(self: &Arc<Self>, op: &mut Op, id: RegionId) -> Result<()> {
+        if self.region(id).is_none() {
+            self.catalog()?.learn_regions().await?;
+        }
+        let Some(region) = self.region(id) else {
+            return Err(Error::corrupt(format!("a pointer names {id}, which the catalog lacks")));
+        };
+        if region.session().is_some() {
+            return Ok(());
+        }
+        if op.is_best_effort() && region.is_down.load(Relaxed) && !self.is_superseded(region) {
+            return Err(unavailable(region.node, "it did not answer the last attempt"));
+        }
+        let opened = op.within(self, self.open_once(region)).await;
+        opened.unwrap_or_else(|| {
+            Err(unavailable(region.node, format!("{} did not answer in time", region.address())))
+        })
+    }
+
+    pub fn catalog(&self) -> Result<Arc<Catalog>> {
+        self.catalog.get().and_then(Weak::upgrade).ok_or_else(client_closed)
+    }
+
+    /// Joins the attempt to open a session that is under way, or starts one.
+    pub fn open_once(self: &Arc<Self>, region: &Arc<Region>) -> BoxFuture<Result<()>> {
+        let mut opening = region.opening.lock();
+        if let Some(attempt) = opening.as_ref().and_then(WeakShared::upgrade) {
+            return Box::pin(attempt);
+        }
+        let (cluster, this) = (self.clone(), region.clone());
+        let attempt: BoxFuture<Result<()>> = Box::pin(async move {
+            let opened = cluster.open(&this).await;
+            this.is_down.store(opened.is_err(), Relaxed);
+            *this.opening.lock() = None;
+            opened
+        });
+        let attempt = attempt.shared();
+        *opening = attempt.downgrade();
+        drop(opening);
+        // The attempt outlasts callers that run out of time, so no session is left half open.
+        self.host.spawn(Box::pin(attempt.clone().map(drop)));
+        Box::pin(attempt)
+    }
+
+    async fn open(&self, region: &Region) -> Result<()> {
+        let wanted = || if self.closed.load(SeqCst) { Err(client_closed()) } else { Ok(()) };
+        if region.session().is_some() {
+            return Ok(());
+        }
+        wanted()?;
+        let address = region.address();
+        let unless_lost = |error| if self.is_superseded(region) { region.lost() } else { error };
+        let connection = self.host.connect(&address).await;
+        let connection =
+            connection.map_err(|error| unless_lost(connect_error(region.node, error)))?;
+        if let Err(error) = wanted().and(region.expect(&connection.server, &address)) {
+            connection.control.close().await;
+            return Err(unless_lost(error));
+        }
+        region.set_free_bytes(connection.server.free_bytes);
+        let session = Session::new(region.id, connection, self.tallies.clone())?;
+        tracing::debug!(node = region.node.0, session = session.id().0, "session open");
+        self.is_remote.fetch_or(session.kind != FabricKind::Shm, Relaxed);
+        region.latest.store(region.sessions.push(Arc::new(session)), Release);
+        Ok(())
+    }
+
+    /// Whether another pool has since joined under this region's node id.
+    pub fn is_superseded(&self, region: &Region) -> bool {
+        self.all_regions().any(|later| later.id > region.id && later.node == region.node)
+    }
+}
+
+fn client_closed() -> Error {
+    Error::invalid("the client has been closed")
+}

@@ -1,0 +1,224 @@
+//! A session with one server: the only way to post a batch or make a control call.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+
+use farleaf_common::control::{FabricKind, Grant, Reply, Request, SessionState};
+use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, RegionId, SessionId};
+use farleaf_common::probe::{Mark, Rule, follows, mark};
+use farleaf_fabric::{BoxFuture, CasTarget, Connection, Control, Fabric, FabricError, Verb};
+use parking_lot::Mutex;
+
+use super::blocks::Shelves;
+use super::log::Log;
+use super::op::{Attempt, Fault};
+use super::shared_reads::SharedReads;
+use crate::counters::Tallies;
+use crate::lock::{LocalLocks, Offer};
+use crate::{Error, Result};
+
+/// The largest lock table that a server may announce.
+const MAX_LOCKS: u32 = 1 << 24;
+/// How many finished sessions are remembered, to save asking about each of their locks.
+const REMEMBERED_SESSIONS: usize = 16;
+
+pub(crate) struct Session {
+    pub region: RegionId,
+    pub node: NodeId,
+    pub grant: Grant,
+    pub kind: FabricKind,
+    pub fabric: Box<dyn Fabric>,
+    pub locks: LocalLocks<Offer>,
+    pub log: Log,
+    pub shelves: Shelves,
+    pub shared_reads: SharedReads,
+    control: Box<dyn Control>,
+    open: AtomicBool,
+    finished: Mutex<Vec<SessionId>>,
+    tallies: Arc<Tallies>,
+}
+
+/// The words in each pool that clients set once, by CAS.
+#[derive(Clone, Copy)]
+pub(crate) enum Root {
+    /// On node 0: the offset of the catalog's anchor.
+    Catalog = 0,
+    /// On other nodes: the id of the pool whose catalog lists this one.
+    EnrolledIn = 1,
+}
+
+/// A batch that failed.
+#[derive(Clone, Debug)]
+pub(crate) struct Failure(Box<(NodeId, FabricError)>);
+
+impl Failure {
+    /// The fault for a batch that commits a user's write.
+    pub fn of_commit(self) -> Fault {
+        match *self.0 {
+            (node, FabricError::Failed(reason)) if follows(Rule::NeverResend) => {
+                mark(Mark::OutcomeUnknown);
+                Error::OutcomeUnknown { node: node.0, reason: reason.into() }.into()
+            }
+            _ => self.into(),
+        }
+    }
+}
+
+impl From<Failure> for Fault {
+    #[cold]
+    fn from(failure: Failure) -> Self {
+        match *failure.0 {
+            (node, FabricError::OutOfBounds) => {
+                Error::corrupt(format!("a pointer leads outside the pool of {node}")).into()
+            }
+            (node, error) => Self::Lost(Box::new(unavailable(node, error))),
+        }
+    }
+}
+
+pub(crate) fn unavailable(node: NodeId, reason: impl ToString) -> Error {
+    Error::Unavailable { node: node.0, reason: reason.to_string() }
+}
+
+impl Session {
+    pub fn new(region: RegionId, connection: Connection, tallies: Arc<Tallies>) -> Result<Self> {
+        let Connection { server, grant, fabric, control } = connection;
+        let is_sound = grant.session.0 != 0
+            && grant.lock_count.is_power_of_two()
+            && grant.lock_count <= MAX_LOCKS
+            && (1..=64).contains(&grant.log_slots)
+            && grant.log_offset.max(grant.roots_offset) < MAX_POOL_BYTES;
+        if !is_sound {
+            drop(control.close());
+            let reason =
+                format!("{} granted a session that makes no sense: {grant:?}", server.node);
+            return Err(Error::Refused { reason });
+        }
+        Ok(Self {
+            region,
+            node: server.node,
+            kind: fabric.kind(),
+            fabric,
+            locks: LocalLocks::new(grant.lock_count),
+            log: Log::new(&grant),
+            shelves: Shelves::default(),
+            shared_reads: SharedReads::default(),
+            grant,
+            control,
+            open: AtomicBool::new(true),
+            finished: Mutex::default(),
+            tallies,
+        })
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> SessionId {
+        self.grant.session
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.open.load(Acquire)
+    }
+
+    /// Runs one batch. If it fails the session ends, and the server cleans up whatever it left.
+    #[inline(always)]
+    pub async fn run(&self, verbs: &mut [Verb<'_>]) -> Result<(), Failure> {
+        self.count(verbs);
+        farleaf_fabric::run(&*self.fabric, verbs).await.map_err(|error| self.failed(error))
+    }
+
+    #[inline(always)]
+    fn count(&self, verbs: &[Verb<'_>]) {
+        let tally = self.tallies.mine();
+        tally.round_trips.add(1);
+        tally.verbs.add(verbs.len());
+        for verb in verbs {
+            match verb {
+                Verb::Read { into, .. } => tally.bytes_read.add(into.len()),
+                Verb::Write { from, .. } => tally.bytes_written.add(from.len()),
+                Verb::Cas { .. } => {}
+            }
+        }
+    }
+
+    #[cold]
+    fn failed(&self, error: FabricError) -> Failure {
+        if error != FabricError::OutOfBounds && follows(Rule::FailureEndsSession) {
+            self.lose(&error);
+        }
+        Failure(Box::new((self.node, error)))
+    }
+
+    /// Sets a root word unless it is set, and returns what it now holds.
+    pub async fn claim_root(&self, root: Root, value: u64) -> Attempt<u64> {
+        let mut found = 0;
+        let target = CasTarget::Pool(self.grant.roots_offset + 8 * root as u64);
+        self.run(&mut [Verb::Cas { target, expect: 0, swap: value, found: &mut found }]).await?;
+        Ok(if found == 0 { value } else { found })
+    }
+
+    /// Sends a request now. A failure ends the session; a refusal does not.
+    pub fn call(self: &Arc<Self>, request: Request) -> BoxFuture<Result<Reply>> {
+        let (session, reply) = (self.clone(), self.control.call(request));
+        Box::pin(async move {
+            match reply.await {
+                Ok(Reply::Refused(reason)) => {
+                    Err(Error::Refused { reason: format!("{}: {reason}", session.node) })
+                }
+                Ok(reply) => Ok(reply),
+                Err(ended) => {
+                    session.lose(&ended);
+                    Err(unavailable(session.node, ended))
+                }
+            }
+        })
+    }
+
+    /// The error for a reply that does not answer its request.
+    pub fn bad_reply(&self) -> Error {
+        let reason = format!("{} gave a reply that does not fit the request", self.node);
+        self.lose(&reason);
+        Error::Refused { reason }
+    }
+
+    pub fn knows_finished(&self, holder: SessionId) -> bool {
+        self.finished.lock().contains(&holder)
+    }
+
+    /// Asks the server whether the holder of a lock can still write.
+    pub async fn inquire(self: &Arc<Self>, holder: SessionId) -> Result<SessionState> {
+        let Reply::Session(state) = self.call(Request::Inquire(holder)).await? else {
+            return Err(self.bad_reply());
+        };
+        if state == SessionState::Finished {
+            let mut finished = self.finished.lock();
+            finished.truncate(REMEMBERED_SESSIONS - 1);
+            finished.insert(0, holder);
+        }
+        Ok(state)
+    }
+
+    /// Notices a control connection that has gone down while the session was idle.
+    pub fn check_control(&self) {
+        if !self.control.is_open() {
+            self.lose(&"the control connection is down");
+        }
+    }
+
+    fn lose(&self, reason: &dyn std::fmt::Display) {
+        if self.open.swap(false, SeqCst) {
+            mark(Mark::SessionLost);
+            self.tallies.mine().sessions_lost.add(1);
+            tracing::warn!(node = self.node.0, session = self.id().0, %reason, "session lost");
+            drop(self.close());
+        }
+    }
+
+    /// Ends the session now. The future tells when the server has finished it.
+    pub fn close(&self) -> BoxFuture<()> {
+        self.open.store(false, SeqCst);
+        self.control.close()
+    }
+}

@@ -1,0 +1,100 @@
+//! What a client has done, counted without any word that two threads write.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use thread_local::ThreadLocal;
+
+macro_rules! counters {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// Totals since the client connected, over all its threads and trees.
+        ///
+        /// ```
+        /// # let cluster = memory_server::LocalCluster::start(1)?;
+        /// # let client = farleaf::Client::connect(cluster.url())?;
+        /// # let tree = client.open_tree("t")?;
+        /// let before = client.counters();
+        /// tree.put("k", "v")?;
+        /// assert!(client.counters().bytes_written > before.bytes_written);
+        /// # Ok::<(), Box<dyn std::error::Error>>(())
+        /// ```
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub struct Counters {
+            $($(#[$doc])* pub $name: u64,)*
+            /// The bytes that the index cache holds now.
+            pub cache_bytes: u64,
+        }
+
+        /// One thread's share of the counters.
+        #[derive(Default)]
+        #[repr(align(128))]
+        pub(crate) struct Tally {
+            $(pub $name: Count,)*
+        }
+
+        impl Tallies {
+            pub fn sum(&self, cache_bytes: u64) -> Counters {
+                let mut sum = Counters { cache_bytes, ..Counters::default() };
+                for tally in &self.0 {
+                    $(sum.$name += tally.$name.0.load(Relaxed);)*
+                }
+                sum
+            }
+        }
+    };
+}
+
+counters! {
+    /// Batches posted. Batches sent side by side to several servers count one each.
+    round_trips,
+    /// READs, WRITEs and CASes posted.
+    verbs,
+    /// Bytes fetched by READs.
+    bytes_read,
+    /// Bytes sent by WRITEs.
+    bytes_written,
+    /// Look-ups for which the index cache named the right leaf.
+    cache_hits,
+    /// Look-ups for which it named none, or one that had changed.
+    cache_misses,
+    /// Nodes split.
+    splits,
+    /// Nodes merged away.
+    merges,
+    /// Attempts on a server's lock that found it held.
+    lock_retries,
+    /// Locks taken over from dead clients.
+    locks_recovered,
+    /// Locks passed between threads without going back to the server.
+    hand_overs,
+    /// Puts that another thread carried out along with its own.
+    combined_writes,
+    /// Gets answered by another get's READ.
+    shared_reads,
+    /// Sessions that ended without being closed.
+    sessions_lost,
+}
+
+/// A counter that only its own thread adds to.
+#[derive(Default)]
+pub(crate) struct Count(AtomicU64);
+
+impl Count {
+    #[inline(always)]
+    pub fn add(&self, amount: usize) {
+        self.0.store(self.0.load(Relaxed) + amount as u64, Relaxed);
+    }
+}
+
+/// Every thread's [`Tally`].
+#[derive(Default)]
+pub(crate) struct Tallies(ThreadLocal<Tally>);
+
+impl Tallies {
+    /// The calling thread's tally. It must not be kept across an await.
+    #[inline(always)]
+    pub fn mine(&self) -> &Tally {
+        self.0.get_or_default()
+    }
+}

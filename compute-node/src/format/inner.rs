@@ -1,0 +1,153 @@
+//! An inner node: a sorted list of hints, read and written whole.
+//!
+//! ```text
+//! 0               32      33         34           36        38         40
+//! | as every node | level | has high | used bytes | low len | high len | low | high | hint ...
+//!
+//! hint: | child address 8 | child incarnation 8 | separator len 2 | separator
+//! ```
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::keys::{KeyRange, Seek};
+use super::node::{self, NodeRef, State};
+use super::shape::Shape;
+use super::{set_word, word};
+use crate::Bytes;
+
+const LEVEL_AT: usize = 32;
+const HAS_HIGH_AT: usize = 33;
+const USED_AT: usize = 34;
+const LOW_LEN_AT: usize = 36;
+const HIGH_LEN_AT: usize = 38;
+const HEADER_BYTES: usize = 40;
+const HINT_HEADER_BYTES: usize = 18;
+
+/// Says that a node whose range starts at `separator` was at `child`. It may be gone by now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Hint<'a> {
+    pub separator: &'a [u8],
+    pub child: NodeRef,
+}
+
+impl Hint<'_> {
+    pub fn bytes(&self) -> usize {
+        HINT_HEADER_BYTES + self.separator.len()
+    }
+}
+
+/// The image of an inner node. Nothing in it means anything until its state is known.
+#[derive(Clone, Copy)]
+pub(crate) struct Inner<'a>(pub &'a [u8]);
+
+impl<'a> Inner<'a> {
+    pub fn state(self, shape: &Shape, node: NodeRef) -> State {
+        let fences = self.number(LOW_LEN_AT) + self.number(HIGH_LEN_AT);
+        let plausible = (HEADER_BYTES + fences..=shape.inner_bytes).contains(&self.used_bytes());
+        node::state(node, self.0, plausible.then(|| self.checksum(shape)))
+    }
+
+    fn checksum(self, shape: &Shape) -> u64 {
+        xxh3_64_with_seed(&self.0[node::LINK_AT..self.used_bytes()], shape.salt ^ word(self.0, 0))
+    }
+
+    fn number(self, at: usize) -> usize {
+        u16::from_le_bytes([self.0[at], self.0[at + 1]]).into()
+    }
+
+    pub fn used_bytes(self) -> usize {
+        self.number(USED_AT)
+    }
+
+    pub fn level(self) -> u8 {
+        self.0[LEVEL_AT]
+    }
+
+    pub fn range(self) -> KeyRange {
+        let (low, rest) = self.0[HEADER_BYTES..].split_at(self.number(LOW_LEN_AT));
+        let high = (self.0[HAS_HIGH_AT] != 0).then(|| rest[..self.number(HIGH_LEN_AT)].into());
+        KeyRange { low: low.into(), high }
+    }
+
+    pub fn hints(self) -> impl Iterator<Item = Hint<'a>> + Clone {
+        let start = HEADER_BYTES + self.number(LOW_LEN_AT) + self.number(HIGH_LEN_AT);
+        let mut rest = &self.0[start..self.used_bytes()];
+        std::iter::from_fn(move || {
+            let (header, tail) = rest.split_first_chunk::<HINT_HEADER_BYTES>()?;
+            let separator;
+            (separator, rest) =
+                tail.split_at_checked(u16::from_le_bytes([header[16], header[17]]).into())?;
+            Some(Hint { separator, child: NodeRef::from_bytes(header) })
+        })
+    }
+
+    /// The last hint that `seek` reaches, and the range that this node expects its child to have.
+    pub fn hint_for(self, seek: Seek<'_>) -> Option<(NodeRef, KeyRange)> {
+        let mut hints = self.hints().peekable();
+        let hint =
+            std::iter::from_fn(|| hints.next_if(|hint| seek.reaches(hint.separator))).last()?;
+        let high =
+            hints.next().map_or_else(|| self.range().high, |next| Some(next.separator.into()));
+        Some((hint.child, KeyRange { low: Bytes::from(hint.separator), high }))
+    }
+}
+
+/// The contents of an inner node that is to be written.
+pub(crate) struct Draft<'a> {
+    pub level: u8,
+    pub low: &'a [u8],
+    pub high: Option<&'a [u8]>,
+    pub link: Option<NodeRef>,
+    pub hints: &'a [Hint<'a>],
+}
+
+impl Draft<'_> {
+    fn bytes(&self) -> usize {
+        let fences = self.low.len() + self.high.map_or(0, <[u8]>::len);
+        HEADER_BYTES + fences + self.hints.iter().map(Hint::bytes).sum::<usize>()
+    }
+
+    /// Whether it takes at most `quarters` fourths of a node.
+    pub fn fits_in(&self, shape: &Shape, quarters: usize) -> bool {
+        self.bytes() * 4 <= shape.inner_bytes * quarters
+            && self.hints.len() * 4 <= shape.max_hints.saturating_mul(quarters)
+    }
+
+    pub fn fits(&self, shape: &Shape) -> bool {
+        self.fits_in(shape, 4)
+    }
+
+    /// The used part of the node's image, in whole words.
+    pub fn build(&self, shape: &Shape, node: NodeRef) -> Vec<u8> {
+        let (used, high) = (self.bytes(), self.high.unwrap_or_default());
+        let mut image = Vec::with_capacity(used.next_multiple_of(8));
+        image.resize(LEVEL_AT, 0);
+        node::start(&mut image, node, self.link);
+        image.extend([self.level, self.high.is_some().into()]);
+        for number in [used, self.low.len(), high.len()] {
+            image.extend_from_slice(&(number as u16).to_le_bytes());
+        }
+        image.extend_from_slice(self.low);
+        image.extend_from_slice(high);
+        for hint in self.hints {
+            image.extend_from_slice(&hint.child.to_bytes());
+            image.extend_from_slice(&(hint.separator.len() as u16).to_le_bytes());
+            image.extend_from_slice(hint.separator);
+        }
+        image.resize(used.next_multiple_of(8), 0);
+        let checksum = Inner(&image).checksum(shape);
+        set_word(&mut image, node::STATE_AT, checksum);
+        image
+    }
+
+    /// Where to split hints that do not fit, so that each side gets about half their bytes.
+    pub fn middle(&self) -> usize {
+        let mut rest = self.hints.iter().map(Hint::bytes).sum::<usize>() / 2;
+        let half = self.hints.iter().position(|hint| {
+            let reached = hint.bytes() > rest;
+            rest = rest.saturating_sub(hint.bytes());
+            reached
+        });
+        half.unwrap_or(0).max(1)
+    }
+}

@@ -1,0 +1,395 @@
+//! A leaf: a header and a few buckets, laid out afresh or changed a slot at a time.
+//!
+//! ```text
+//! 0                 32          48           64
+//! | as every node   | low fence | high fence | bucket 0 | bucket 1 | ...
+//! ```
+
+use farleaf_common::probe::{Mark, Rule, follows, mark};
+use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::bucket::{self, Bucket, Entry};
+use super::node::{self, NodeRef, Seal, State};
+use super::record::RecordRef;
+use super::shape::{MAX_BUCKETS, MAX_SLOTS, Shape};
+use super::{bits, set_word, word};
+use crate::Bytes;
+
+pub(crate) const HEADER_BYTES: usize = 64;
+const LOW_AT: usize = 32;
+const HIGH_AT: usize = 48;
+
+/// One end of a leaf's range, in 16 bytes. The last byte is the length of a key that stands before
+/// it, or one of two marks. A long key's record is shared by the two leaves that it parts, and is
+/// freed with the right one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Fence {
+    Short(Bytes),
+    Long(RecordRef),
+    Infinite,
+}
+
+impl Fence {
+    pub const MAX_SHORT_BYTES: usize = 15;
+    const LONG: u8 = 0xfe;
+    const INFINITE: u8 = 0xff;
+
+    fn to_bytes(&self) -> [u8; 16] {
+        let mut bytes = [0; 16];
+        bytes[15] = match self {
+            Self::Short(key) => {
+                bytes[..key.len()].copy_from_slice(key);
+                key.len() as u8
+            }
+            // The mark overwrites part of the fingerprint, for which a fence has no use.
+            Self::Long(record) => {
+                bytes = record.to_bytes();
+                Self::LONG
+            }
+            Self::Infinite => Self::INFINITE,
+        };
+        bytes
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Self {
+        match bytes[15] {
+            Self::LONG => Self::Long(RecordRef::from_bytes(bytes)),
+            Self::INFINITE => Self::Infinite,
+            len => Self::Short(Bytes::from_front(bytes, usize::from(len & 15))),
+        }
+    }
+
+    pub fn record(&self) -> Option<RecordRef> {
+        if let Self::Long(record) = self { Some(*record) } else { None }
+    }
+}
+
+/// A bucket, and a slot in it.
+pub(crate) type Place = (usize, usize);
+
+/// The image of a leaf.
+#[derive(Clone, Copy)]
+pub(crate) struct Leaf<'a> {
+    pub shape: &'a Shape,
+    pub image: &'a [u8],
+}
+
+impl<'a> Leaf<'a> {
+    #[inline(always)]
+    pub fn bucket(self, index: usize) -> Bucket<'a> {
+        Bucket::of(self.shape, self.image, index)
+    }
+
+    #[inline(always)]
+    pub fn buckets(self) -> impl Iterator<Item = Bucket<'a>> {
+        (0..self.shape.buckets).map(move |index| self.bucket(index))
+    }
+
+    /// Whether every bucket is valid under `seal`, and all come from one layout of the leaf.
+    #[inline]
+    pub fn buckets_agree(self, seal: Seal) -> bool {
+        self.buckets().all(|bucket| {
+            bucket.is_valid(seal) && (bucket.stamp() == self.stamp() || !follows(Rule::EqualStamps))
+        })
+    }
+
+    /// What the header alone says. It is tied to the buckets by their stamp.
+    pub fn state(self, node: NodeRef) -> State {
+        node::state(node, self.image, Some(self.header_checksum()))
+    }
+
+    fn header_checksum(self) -> u64 {
+        let seed = self.shape.salt ^ word(self.image, 0).rotate_left(32) ^ u64::from(self.stamp());
+        xxh3_64_with_seed(&self.image[node::LINK_AT..HEADER_BYTES], seed)
+    }
+
+    pub fn stamp(self) -> u32 {
+        self.bucket(0).stamp()
+    }
+
+    pub fn low(self) -> Fence {
+        Fence::from_bytes(&self.image[LOW_AT..])
+    }
+
+    pub fn high(self) -> Fence {
+        Fence::from_bytes(&self.image[HIGH_AT..])
+    }
+
+    pub fn len(self) -> usize {
+        self.buckets().map(|bucket| bucket.len()).sum()
+    }
+
+    pub fn entries(self) -> impl Iterator<Item = (Place, Entry<'a>)> {
+        self.buckets().enumerate().flat_map(|(index, bucket)| {
+            bits(bucket.live()).map(move |slot| ((index, slot), bucket.entry(slot)))
+        })
+    }
+
+    #[inline]
+    pub fn has_records(self) -> bool {
+        self.buckets().any(|bucket| bucket.records() != 0)
+    }
+
+    pub fn records(self) -> impl Iterator<Item = RecordRef> + 'a {
+        self.entries().filter_map(|(_, entry)| entry.record())
+    }
+
+    /// The emptiest bucket, if it can take another entry.
+    pub fn roomiest(self) -> Option<usize> {
+        let emptiest = (0..self.shape.buckets).min_by_key(|&index| self.bucket(index).len());
+        emptiest.filter(|&index| self.bucket(index).len() < self.shape.bucket_capacity())
+    }
+}
+
+/// All of a leaf but its entries.
+pub(crate) struct Frame {
+    pub node: NodeRef,
+    pub seal: Seal,
+    pub stamp: u32,
+    pub link: Option<NodeRef>,
+    pub low: Fence,
+    pub high: Fence,
+}
+
+/// Lays out a leaf that holds `entries`, of which there are at most its capacity.
+pub(crate) fn build<'e>(
+    shape: &Shape,
+    frame: &Frame,
+    entries: impl IntoIterator<Item = Entry<'e>>,
+) -> Vec<u8> {
+    let mut image = vec![0; shape.leaf_bytes()];
+    let (mut lens, mut spilled) = ([0; MAX_BUCKETS], [false; MAX_BUCKETS]);
+    let mut homeless = SmallVec::<[Entry<'e>; MAX_SLOTS]>::new();
+    for entry in entries {
+        let home = entry.home(shape);
+        if lens[home] < shape.bucket_capacity() {
+            bucket::fill(shape, &mut image, (home, lens[home]), &entry);
+            lens[home] += 1;
+        } else {
+            spilled[home] = true;
+            homeless.push(entry);
+        }
+    }
+    for entry in homeless {
+        let index = (0..shape.buckets).min_by_key(|&index| lens[index]).unwrap_or(0);
+        bucket::fill(shape, &mut image, (index, lens[index]), &entry);
+        lens[index] += 1;
+    }
+    for index in 0..shape.buckets {
+        // Later entries tend to have the sizes of these, and then need not write a meta byte.
+        let meta = &mut image[shape.bucket_span(index).start + bucket::META_AT..][..shape.slots];
+        let first = meta[0];
+        meta[lens[index]..].fill(first);
+        bucket::start(shape, &mut image, index, frame.stamp, frame.seal);
+        let flags = ((1 << lens[index]) - 1, spilled[index]);
+        bucket::commit(shape, &mut image, index, frame.seal, flags);
+    }
+    node::start(&mut image, frame.node, frame.link);
+    image[LOW_AT..HIGH_AT].copy_from_slice(&frame.low.to_bytes());
+    image[HIGH_AT..HEADER_BYTES].copy_from_slice(&frame.high.to_bytes());
+    let checksum = Leaf { shape, image: &image }.header_checksum();
+    set_word(&mut image, node::STATE_AT, checksum);
+    image
+}
+
+/// The WRITEs that change a leaf in place, in the order in which they must land. After any prefix
+/// of them, and any part of the next, the leaf is valid and each change is whole or absent.
+#[derive(Default)]
+pub(crate) struct Writes {
+    /// The offset in the leaf and the length of each WRITE.
+    spans: SmallVec<[(u16, u16); 8]>,
+    bytes: SmallVec<[u8; 160]>,
+}
+
+impl Writes {
+    #[inline(always)]
+    fn push(&mut self, image: &[u8], at: usize, len: usize) {
+        self.spans.push((at as u16, len as u16));
+        self.bytes.extend_from_slice(&image[at..at + len]);
+    }
+
+    #[inline(always)]
+    pub fn at(&self, leaf_offset: u64) -> PlacedWrites<'_> {
+        PlacedWrites { leaf_offset, spans: self.spans.iter(), bytes: &self.bytes }
+    }
+}
+
+/// The pool offset and the bytes of each of a leaf's [`Writes`].
+pub(crate) struct PlacedWrites<'a> {
+    leaf_offset: u64,
+    spans: std::slice::Iter<'a, (u16, u16)>,
+    bytes: &'a [u8],
+}
+
+impl<'a> Iterator for PlacedWrites<'a> {
+    type Item = (u64, &'a [u8]);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let &(at, len) = self.spans.next()?;
+        Some((self.leaf_offset + u64::from(at), self.bytes.split_off(..usize::from(len))?))
+    }
+}
+
+/// Changes the image of a locked leaf, and notes the WRITEs that do the same to the leaf itself.
+pub(crate) struct Editor<'a> {
+    pub shape: &'a Shape,
+    pub seal: Seal,
+    pub image: &'a mut [u8],
+    pub writes: &'a mut Writes,
+}
+
+impl Editor<'_> {
+    #[inline(always)]
+    fn leaf(&self) -> Leaf<'_> {
+        Leaf { shape: self.shape, image: self.image }
+    }
+
+    /// Puts `entry` in a free slot of a bucket, and in the same commit frees the slot `replacing`.
+    /// Returns false if the bucket has no free slot, which only a damaged one lacks.
+    #[inline(always)]
+    pub fn put(&mut self, index: usize, entry: &Entry<'_>, replacing: Option<usize>) -> bool {
+        let bucket = self.leaf().bucket(index);
+        let in_place = replacing.filter(|_| !follows(Rule::WriteOnlyFreeSlots));
+        let Some(slot) = in_place.or(bucket.free_slot()) else { return false };
+        let live = bucket.live() & !replacing.map_or(0, |old| 1 << old) | 1 << slot;
+        let flags = (live, bucket.has_spilled());
+
+        let start = self.shape.bucket_span(index).start;
+        if bucket::fill(self.shape, self.image, (index, slot), entry) {
+            self.writes.push(self.image, start + bucket::META_AT + slot / 8 * 8, 8);
+        }
+        let at = start + Bucket::slot_at(self.shape, slot);
+        self.writes.push(self.image, at, self.shape.slot_bytes);
+        self.commit(index, flags);
+        true
+    }
+
+    /// Puts `entry`, whose home is full, in the bucket `index`.
+    pub fn spill(&mut self, home: usize, index: usize, entry: &Entry<'_>) -> bool {
+        mark(Mark::Spilled);
+        // A reader that finds no flag at home looks no further, so the flag lands first.
+        if follows(Rule::FlagBeforeSpill) {
+            self.set_spilled(home, true);
+        }
+        let done = self.put(index, entry, None);
+        self.set_spilled(home, true);
+        done
+    }
+
+    /// Frees a slot whose key's home is `home`. If that is another bucket, all must have been read.
+    pub fn remove(&mut self, (index, slot): Place, home: usize) {
+        let bucket = self.leaf().bucket(index);
+        self.commit(index, (bucket.live() & !(1 << slot), bucket.has_spilled()));
+        if index == home {
+            return;
+        }
+        let mut others = self.leaf().entries().filter(|((index, _), _)| *index != home);
+        let still_spilled = others.any(|(_, entry)| entry.home(self.shape) == home);
+        drop(others);
+        if !still_spilled || !follows(Rule::FlagOutlastsSpill) {
+            mark(Mark::SpillFlagCleared);
+            self.set_spilled(home, false);
+        }
+    }
+
+    fn set_spilled(&mut self, index: usize, spilled: bool) {
+        let bucket = self.leaf().bucket(index);
+        if bucket.has_spilled() != spilled {
+            self.commit(index, (bucket.live(), spilled));
+        }
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, index: usize, flags: (u16, bool)) {
+        bucket::commit(self.shape, self.image, index, self.seal, flags);
+        self.writes.push(self.image, self.shape.bucket_span(index).start, 8);
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use std::collections::BTreeMap;
+
+    use farleaf_common::ids::Incarnation;
+
+    use super::*;
+    use crate::format::keys::awkward_key;
+
+    const SEAL: Seal = Seal(0x1234_5678_9abc_def0);
+
+    /// A leaf of random inline entries, and what it holds.
+    pub fn sample(rng: &mut fastrand::Rng, shape: &Shape) -> (Vec<u8>, BTreeMap<Vec<u8>, Vec<u8>>) {
+        let mut map = BTreeMap::new();
+        for _ in 0..rng.usize(..=shape.leaf_capacity()) {
+            let key = awkward_key(rng, shape.slot_bytes.min(bucket::MAX_INLINE_KEY_BYTES));
+            let value = awkward_key(rng, shape.slot_bytes - key.len());
+            map.insert(key, value);
+        }
+        let frame = Frame {
+            node: NodeRef { incarnation: Incarnation(7), ..NodeRef::default() },
+            seal: SEAL,
+            stamp: 3,
+            link: None,
+            low: Fence::Short(Bytes::default()),
+            high: Fence::Infinite,
+        };
+        let mut image =
+            build(shape, &frame, map.iter().map(|(key, value)| Entry::Inline { key, value }));
+        assert_eq!(Leaf { shape, image: &image }.state(frame.node), State::Live);
+        image.resize(crate::format::page::PAGE_BYTES, 0);
+        (image, map)
+    }
+
+    fn contents(leaf: Leaf<'_>) -> BTreeMap<Vec<u8>, Vec<u8>> {
+        let pair = |(_, entry)| match entry {
+            Entry::Inline { key, value } => (key.to_vec(), value.to_vec()),
+            Entry::Record(record) => panic!("{record:?} was never put in"),
+        };
+        leaf.entries().map(pair).collect()
+    }
+
+    #[test]
+    fn every_key_is_at_home_or_behind_a_flag_at_every_width() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for round in 0..800 {
+            let shape = &Shape::new(rng.u64(..), 16 * (1 + round % 8), false).unwrap();
+            let (image, map) = sample(&mut rng, shape);
+            let leaf = Leaf { shape, image: &image };
+            assert!(leaf.buckets_agree(SEAL) && !leaf.buckets_agree(Seal(SEAL.0 ^ 1 << 60)));
+            assert_eq!(contents(leaf), map);
+            for key in map.keys() {
+                let home = leaf.bucket(shape.home(shape.fingerprint(key)));
+                assert!(home.find_inline(key).is_some() || home.has_spilled());
+                assert_eq!(leaf.buckets().filter_map(|bucket| bucket.find_inline(key)).count(), 1);
+            }
+            assert!(leaf.buckets().all(|bucket| bucket.records() == 0));
+        }
+    }
+
+    #[test]
+    fn no_flipped_bit_changes_what_a_valid_leaf_says() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let shape = &Shape::new(1, 16, false).unwrap();
+        let (mut image, map) = sample(&mut rng, shape);
+        for bit in 8 * HEADER_BYTES..8 * shape.leaf_bytes() {
+            image[bit / 8] ^= 1 << (bit % 8);
+            let leaf = Leaf { shape, image: &image };
+            assert!(!leaf.buckets_agree(SEAL) || contents(leaf) == map, "bit {bit}");
+            image[bit / 8] ^= 1 << (bit % 8);
+        }
+    }
+
+    #[test]
+    fn neither_zeroed_nor_frozen_buckets_validate() {
+        let shape = &Shape::new(0, 16, false).unwrap();
+        assert!(!Leaf { shape, image: &[0; 2048] }.bucket(0).is_valid(Seal(0)));
+
+        let (mut image, _) = sample(&mut fastrand::Rng::with_seed(5), shape);
+        node::toggle_frozen(shape, 0, &mut image);
+        assert!(Leaf { shape, image: &image }.buckets().all(|bucket| !bucket.is_valid(SEAL)));
+        node::toggle_frozen(shape, 0, &mut image);
+        assert!(Leaf { shape, image: &image }.buckets_agree(SEAL));
+    }
+}

@@ -1,0 +1,153 @@
+//! Many gets or puts at once, sharing round trips on a network and cache misses on one host.
+
+use futures_util::future::join_all;
+
+use super::Index;
+use super::get::Key;
+use super::write::Change;
+use crate::cluster::op::{Attempt, Cancel, Op};
+use crate::format::node::Route;
+use crate::format::page::Page;
+use crate::{Bytes, Error, Result};
+
+/// How many operations are under way together.
+const WINDOW: usize = 64;
+
+/// A get whose home bucket is being read.
+struct Pending<'a> {
+    position: usize,
+    key: Key<'a>,
+    route: Route,
+    page: Page,
+}
+
+impl Index {
+    pub async fn get_many(&self, keys: &[&[u8]]) -> Result<Vec<Option<Bytes>>> {
+        keys.iter().try_for_each(|key| self.shape.admit(key, &[]))?;
+        let mut values = vec![None; keys.len()];
+        for (keys, values) in keys.chunks(WINDOW).zip(values.chunks_mut(WINDOW)) {
+            self.get_window(keys, values).await?;
+        }
+        Ok(values)
+    }
+
+    async fn get_window(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
+        let (mut pending, mut uncached) = (Vec::with_capacity(keys.len()), Vec::new());
+        self.prefetch_homes(keys.iter().copied(), |position, key, route| match route {
+            Some(route) => pending.push(Pending { position, key, route, page: Page::new() }),
+            None => uncached.push(position),
+        });
+        if self.read_homes(&mut pending).await.is_err() {
+            uncached.extend(pending.drain(..).map(|get| get.position));
+        }
+        pending.retain(|get| {
+            self.glance(get.route, get.key, &get.page)
+                .map(|value| values[get.position] = value)
+                .is_none()
+        });
+
+        if self.cluster.is_remote() {
+            let further: Vec<_> = pending
+                .iter_mut()
+                .map(|get| self.look_further(get.route, get.key, &mut get.page))
+                .collect();
+            let answers = join_all(further).await;
+            for (get, answer) in pending.iter().zip(answers) {
+                answer.map_or_else(
+                    || uncached.push(get.position),
+                    |value| values[get.position] = value,
+                );
+            }
+        } else {
+            for get in &mut pending {
+                let answer = self.look_further(get.route, get.key, &mut get.page).await;
+                answer.map_or_else(
+                    || uncached.push(get.position),
+                    |value| values[get.position] = value,
+                );
+            }
+        }
+        // The first goes alone: what it brings into the cache often serves the rest.
+        for positions in [&uncached[..uncached.len().min(1)], uncached.get(1..).unwrap_or_default()]
+        {
+            let gets: Vec<_> = positions.iter().map(|&position| self.get(keys[position])).collect();
+            for (&position, value) in positions.iter().zip(join_all(gets).await) {
+                values[position] = value?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_homes(&self, gets: &mut [Pending<'_>]) -> Attempt<()> {
+        let reads = self.cluster.read_all(gets.iter_mut().map(|get| {
+            let span = self.shape.bucket_span(get.key.home);
+            (get.route.addr.plus(span.start), &mut get.page[span])
+        }))?;
+        reads.await
+    }
+
+    /// Finds each key's route in the cache, and starts its home bucket on its way to the CPU.
+    #[inline]
+    fn prefetch_homes<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k [u8]>,
+        mut each: impl FnMut(usize, Key<'k>, Option<Route>),
+    ) {
+        let mut position = 0;
+        self.cache.routes(keys, |key, route| {
+            let key = self.key(key);
+            if let Some(route) = route {
+                let span = self.shape.bucket_span(key.home);
+                self.cluster.prefetch(route.addr.plus(span.start), span.len());
+            }
+            each(position, key, route);
+            position += 1;
+        });
+    }
+
+    /// Puts each entry. Of several with one key, the last wins.
+    pub async fn put_many(&self, entries: &[(&[u8], &[u8])], cancel: &Cancel) -> Result<()> {
+        entries.iter().try_for_each(|(key, value)| self.shape.admit(key, value))?;
+        let mut written = 0;
+        for window in entries.chunks(WINDOW) {
+            let (mut touched, mut failure) = (written > 0, None);
+            if self.cluster.is_remote() {
+                let is_last = |&position: &usize| {
+                    window[position + 1..].iter().all(|later| later.0 != window[position].0)
+                };
+                let puts: Vec<_> = (0..window.len())
+                    .filter(is_last)
+                    .map(|position| self.put_one(window[position], cancel))
+                    .collect();
+                for result in join_all(puts).await {
+                    touched |= result.as_ref().err().is_none_or(Error::is_outcome_unknown);
+                    failure = failure.or(result.err());
+                }
+                written += if failure.is_none() { window.len() } else { 0 };
+            } else {
+                self.prefetch_homes(window.iter().map(|entry| entry.0), |_, _, _| {});
+                for &entry in window {
+                    failure = self.put_one(entry, cancel).await.err();
+                    if failure.is_some() {
+                        break;
+                    }
+                    (touched, written) = (true, written + 1);
+                }
+            }
+            match failure {
+                Some(cause) if touched => {
+                    return Err(Error::Partial { written, cause: Box::new(cause) });
+                }
+                Some(cause) => return Err(cause),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn put_one(&self, (key, value): (&[u8], &[u8]), cancel: &Cancel) -> Result<()> {
+        let mut op = Op::new(&self.cluster);
+        op.cancel = cancel.clone();
+        self.write(&mut op, key, Change::put(value)).await.map(drop)
+    }
+}

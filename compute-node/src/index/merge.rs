@@ -1,0 +1,240 @@
+//! Merging a node R into its left neighbour L, and finishing a merge that another client began.
+//!
+//! Holding both locks, the merger freezes R, commits L with R's contents, and buries R. The second
+//! step is the merge. Whoever meets a frozen R tells from L's link whether it happened.
+
+use farleaf_common::probe::{Mark, Rule, follows, mark};
+
+use super::load::{Node, Seen, Target};
+use super::{Index, shrug};
+use crate::Bytes;
+use crate::cluster::op::{Attempt, Fault, Op, retry};
+use crate::format::inner::{Draft, Inner};
+use crate::format::keys::{KeyRange, Seek};
+use crate::format::leaf::{self, Frame};
+use crate::format::node::{self, DEAD, Route, STATE_AT};
+use crate::lock::{Guard, Then};
+
+/// The most nodes that one delete looks at merging.
+const MAX_SHRINK_STEPS: usize = 64;
+
+/// A node that may be worth merging: the one of `level` at `key`, or just before it.
+struct Suspect {
+    level: u8,
+    key: Bytes,
+    before: bool,
+}
+
+impl Index {
+    /// Merges the leaf at `key` if it is sparse, and then whatever that leaves sparse.
+    pub(super) async fn shrink(&self, op: &Op, key: &[u8]) {
+        let mut suspects = vec![Suspect { level: 0, key: key.into(), before: false }];
+        for _ in 0..MAX_SHRINK_STEPS {
+            let (Some(suspect), mut op) = (suspects.pop(), op.best_effort()) else { return };
+            let merged = retry!(&self.cluster, op, self.merge_if_sparse(&mut op, &suspect).await);
+            let Some(merged) = shrug(merged) else { return };
+            let Some(seam) = merged else { continue };
+            let mut suspect_also =
+                |level, before| suspects.push(Suspect { level, key: seam.clone(), before });
+            suspect_also(suspect.level + 1, false);
+            suspect_also(suspect.level, false);
+            // Only children of one parent merge, and the two at the seam have just got one.
+            if let Some(below) = suspect.level.checked_sub(1) {
+                suspect_also(below, false);
+                suspect_also(below, true);
+            }
+        }
+    }
+
+    /// Returns the separator that a merge did away with.
+    async fn merge_if_sparse(&self, op: &mut Op, suspect: &Suspect) -> Attempt<Option<Bytes>> {
+        let Suspect { level, ref key, before } = *suspect;
+        if !self.is_below_root(level) {
+            return Ok(None);
+        }
+        let seek = if before { Seek::Before(key) } else { Seek::At(key) };
+        let node = self.find(op, seek, level).await?;
+        if !self.is_sparse(&node) {
+            return Ok(None);
+        }
+        let parent = self.find_parent(op, Seek::At(&node.range.low), level).await?;
+        let before = Some(Seek::Before(&node.range.low));
+        for seek in [before, node.range.high.as_deref().map(Seek::At)].into_iter().flatten() {
+            let sibling = parent.inner().hint_for(seek).filter(|_| parent.range.contains(seek));
+            let Some((at, range)) = sibling else { continue };
+            let Seen::Live(sibling) = self.load(op, Target::likely(at, level, &range)).await?
+            else {
+                continue;
+            };
+            let is_left = sibling.range.low < node.range.low;
+            let (left, right) = if is_left { (&sibling, &node) } else { (&node, &sibling) };
+            if self.merged_image(left, right).is_some() && self.merge(op, left, right).await? {
+                return Ok(Some(right.range.low.clone()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn is_sparse(&self, node: &Node) -> bool {
+        if node.level == 0 {
+            4 * self.leaf(&*node.page).len() <= self.shape.leaf_capacity()
+        } else {
+            let hints = node.hints();
+            hints.len() <= 1 || node.draft(&hints).fits_in(&self.shape, 1)
+        }
+    }
+
+    /// The left node with the right one's contents, if they are neighbours and worth merging: if
+    /// the result is at most three quarters full, or one of them holds next to nothing.
+    fn merged_image(&self, left: &Node, right: &Node) -> Option<Vec<u8>> {
+        if left.link() != Some(right.at) {
+            return None;
+        }
+        let range = KeyRange { low: left.range.low.clone(), high: right.range.high.clone() };
+        if left.level > 0 {
+            let (mut hints, more) = (left.hints(), right.hints());
+            let quarters = if hints.len().min(more.len()) <= 1 { 4 } else { 3 };
+            hints.extend(more);
+            let draft =
+                Draft { high: range.high.as_deref(), link: right.link(), ..left.draft(&hints) };
+            return draft.fits_in(&self.shape, quarters).then(|| draft.build(&self.shape, left.at));
+        }
+        let (a, b) = (self.leaf(&*left.page), self.leaf(&*right.page));
+        let quarters = if a.len().min(b.len()) == 0 { 4 } else { 3 };
+        (4 * (a.len() + b.len()) <= quarters * self.shape.leaf_capacity()).then(|| {
+            let (seal, stamp) =
+                (Route::to(&self.shape, left.at, &range).seal, a.stamp().wrapping_add(1));
+            let frame = Frame {
+                node: left.at,
+                seal,
+                stamp,
+                link: right.link(),
+                low: a.low(),
+                high: b.high(),
+            };
+            leaf::build(&self.shape, &frame, a.entries().chain(b.entries()).map(|(_, entry)| entry))
+        })
+    }
+
+    /// Merges two nodes, if under their locks that is still worth doing.
+    async fn merge(&self, op: &mut Op, left: &Node, right: &Node) -> Attempt<bool> {
+        let target = Target::likely(left.at, left.level, &left.range);
+        let (mut left_guard, left) = self.load_locked(op, target).await?;
+        let (mut right_guard, right) = self.lock_right(op, &mut left_guard, right).await?;
+        let image = match (&left, &right) {
+            (Seen::Live(left), Seen::Live(right)) => self.merged_image(left, right),
+            _ => None,
+        };
+        let (Some(image), Seen::Live(left), Seen::Live(mut right)) = (image, left, right) else {
+            right_guard.unlock().await;
+            left_guard.unlock().await;
+            return Ok(false);
+        };
+
+        if follows(Rule::FreezeBeforeMerge) {
+            self.toggle_frozen(op, &mut right_guard, &mut right, Then::Keep).await?;
+        }
+        let slot = left_guard.log_slot(op).await?;
+        left_guard.rewrite(slot, left.at.addr, &mut [], &image, Then::Keep).await?;
+        mark(if left.level == 0 { Mark::LeafMerged } else { Mark::InnerMerged });
+        self.cluster.tallies.mine().merges.add(1);
+        self.bury(op, left_guard, right_guard, &right).await?;
+        if left.level > 0 {
+            self.cache.install(left.at, Inner(&image), false);
+        }
+        Ok(true)
+    }
+
+    /// Takes the right node's lock as well. If it is held, lets go of the left one, waits until
+    /// the right one is free, and fails so that the caller starts again.
+    async fn lock_right<'a>(
+        &self,
+        op: &mut Op,
+        left: &mut Guard<'a>,
+        right: &Node,
+    ) -> Attempt<(Guard<'a>, Seen)> {
+        let target = Target::likely(right.at, right.level, &right.range);
+        if let Some(locked) = self.load_second(op, left, target).await? {
+            return Ok(locked);
+        }
+        left.unlock().await;
+        Guard::lock(&self.cluster, op, right.at.addr, &mut [0; 8]).await?.unlock().await;
+        Err(Fault::Again)
+    }
+
+    /// Thaws or buries a frozen node, unless its merger or another helper gets there first.
+    pub(super) async fn resolve(&self, op: &mut Op, frozen: Node) -> Attempt<()> {
+        mark(Mark::FrozenSeen);
+        let (mut guard, seen) = self.load_locked(op, Target::new(frozen.at, frozen.level)).await?;
+        guard.unlock().await;
+        if !matches!(seen, Seen::Frozen(_)) {
+            return Ok(());
+        }
+        let before = Seek::Before(&frozen.range.low);
+        let (mut left_guard, left) = self.lock_covering(op, before, frozen.level).await?;
+        if !follows(Rule::ResolveUnderBothLocks) {
+            left_guard.unlock().await;
+        }
+        let (mut right_guard, right) = self.lock_right(op, &mut left_guard, &frozen).await?;
+        let unmerged = if follows(Rule::ThawOnlyIfLinked) {
+            left.link() == Some(frozen.at)
+        } else {
+            left.range.high.as_ref() == Some(&frozen.range.low)
+        };
+        match right {
+            Seen::Frozen(mut right) if unmerged => {
+                mark(Mark::Thawed);
+                self.toggle_frozen(op, &mut right_guard, &mut right, Then::Unlock).await?;
+            }
+            Seen::Frozen(right) => {
+                mark(Mark::BuriedByHelper);
+                return self.bury(op, left_guard, right_guard, &right).await;
+            }
+            _ => right_guard.unlock().await,
+        }
+        left_guard.unlock().await;
+        Ok(())
+    }
+
+    async fn toggle_frozen(
+        &self,
+        op: &mut Op,
+        guard: &mut Guard<'_>,
+        node: &mut Node,
+        then: Then,
+    ) -> Attempt<()> {
+        let changed = node::toggle_frozen(&self.shape, node.level, &mut *node.page);
+        let slot = guard.log_slot(op).await?;
+        Ok(guard.rewrite(slot, node.at.addr, &mut [], &node.page[..changed], then).await?)
+    }
+
+    /// Marks a merged, frozen node dead, unlocks both, drops its hint and frees it. If the mark is
+    /// not acknowledged, another client may bury the node, so this one frees nothing.
+    async fn bury(
+        &self,
+        op: &mut Op,
+        mut left: Guard<'_>,
+        mut right: Guard<'_>,
+        node: &Node,
+    ) -> Attempt<()> {
+        if !follows(Rule::OnlyBurierFrees) {
+            self.free_dead(node);
+        }
+        let dead = [(node.at.addr.offset() + STATE_AT as u64, &DEAD[..])];
+        right.commit(&mut [], dead.into_iter(), Then::Unlock).await?;
+        left.unlock().await;
+        self.drop_hint(op, node.level, &node.range.low, node.at).await;
+        self.free_dead(node);
+        Ok(())
+    }
+
+    /// Frees a dead node's block and its low fence. Its entries are not its own any more.
+    pub(super) fn free_dead(&self, node: &Node) {
+        self.cluster.free_node(node.at, self.shape.node_bytes(node.level));
+        if node.level == 0
+            && let Some(fence) = self.leaf(&*node.page).low().record()
+        {
+            self.cluster.free_record(fence);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The B-link tree, written once as async code over the [`Cluster`].
+//!
+//! Leaves, linked left to right, are the truth. Everything above them is a hint, checked on
+//! arrival. A node's low fence never changes, the root only grows, and the leftmost node of a level
+//! lives as long as its tree. The *anchor* is an inner node whose one hint is the root.
+//!
+//! Apart from [`Index::try_get`], these futures must be run to their end.
+
+pub(crate) mod build;
+pub(crate) mod check;
+mod destroy;
+mod find;
+mod get;
+mod hints;
+mod load;
+mod many;
+mod merge;
+mod records;
+pub(crate) mod scan;
+mod split;
+pub(crate) mod write;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8};
+
+use crate::Error;
+use crate::cache::Cache;
+use crate::cluster::blocks::Placement;
+use crate::cluster::{CATALOG_REGION, Cluster};
+use crate::format::leaf::Leaf;
+use crate::format::node::NodeRef;
+use crate::format::shape::Shape;
+pub(crate) use hints::shrug;
+
+/// All that is needed to use a tree. It never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Descriptor {
+    pub shape: Shape,
+    pub anchor: NodeRef,
+}
+
+pub(crate) struct Index {
+    pub cluster: Arc<Cluster>,
+    /// `None` for the catalog, which lies wholly on node 0.
+    pub name: Option<String>,
+    pub shape: Shape,
+    anchor: NodeRef,
+    cache: Cache,
+    /// The anchor's level when last seen, which is one more than the root's; or 0.
+    height: AtomicU8,
+    is_dropped: AtomicBool,
+}
+
+impl Index {
+    pub fn new(cluster: Arc<Cluster>, name: Option<String>, descriptor: Descriptor) -> Self {
+        let Descriptor { shape, anchor } = descriptor;
+        let cache = Cache::new(cluster.caches.clone(), shape);
+        let (height, is_dropped) = (AtomicU8::new(0), AtomicBool::new(false));
+        Self { cluster, name, shape, anchor, cache, height, is_dropped }
+    }
+
+    pub fn descriptor(&self) -> Descriptor {
+        Descriptor { shape: self.shape, anchor: self.anchor }
+    }
+
+    /// Makes every later operation fail, and returns the error that they give.
+    pub fn mark_dropped(&self) -> Error {
+        self.is_dropped.store(true, SeqCst);
+        self.cache.clear();
+        match &self.name {
+            Some(name) => Error::TreeDropped { name: name.clone() },
+            None => Error::corrupt("the catalog's nodes are gone"),
+        }
+    }
+
+    fn placement(&self, wish: Placement) -> Placement {
+        if self.name.is_some() { wish } else { Placement::Only(CATALOG_REGION) }
+    }
+
+    /// Whether the nodes of `level` are known to have parents other than the anchor.
+    fn is_below_root(&self, level: u8) -> bool {
+        self.height.load(Relaxed) > level.saturating_add(1)
+    }
+
+    #[inline(always)]
+    fn leaf<'a>(&'a self, image: &'a [u8]) -> Leaf<'a> {
+        Leaf { shape: &self.shape, image }
+    }
+
+    #[inline(always)]
+    fn count_lookup(&self, hit: bool) {
+        let tally = self.cluster.tallies.mine();
+        if hit { &tally.cache_hits } else { &tally.cache_misses }.add(1);
+    }
+}

@@ -1,0 +1,363 @@
+//! Range scans. Leaves are read ahead side by side, but the scan advances by key: a leaf counts
+//! only if it is shown to cover the point that the scan has reached.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use farleaf_common::probe::{Mark, Rule, follows, mark};
+
+use super::Index;
+use super::records::{Fetched, damaged_record};
+use crate::cluster::op::{Attempt, Op, retry};
+use crate::format::bucket::Entry;
+use crate::format::keys::{KeyRange, Seek};
+use crate::format::order::Order;
+use crate::format::page::Page;
+use crate::format::record::{Part, RecordRef};
+use crate::{Bytes, Result};
+
+/// A scan with no limit reads this many leaves at first, and twice as many each time after.
+const FIRST_LEAVES: usize = 2;
+const MAX_LEAVES: usize = 32;
+/// Records up to this size are fetched whole with their leaf; longer values wait until needed.
+const MAX_EAGER_RECORD_BYTES: usize = 1024;
+/// How many bytes of longer values are fetched at a time.
+const VALUE_BATCH_BYTES: usize = 1 << 20;
+
+/// The entries of one leaf that the scan has yet to yield.
+enum Chunk {
+    Inline {
+        page: Page,
+        order: Order,
+        positions: Range<usize>,
+    },
+    /// In the order of the scan.
+    Mixed(VecDeque<(Bytes, Value)>),
+}
+
+enum Value {
+    Here(Bytes),
+    Far(RecordRef),
+}
+
+pub(crate) enum Step {
+    Entry(Bytes, Bytes),
+    /// [`Cursor::fill`] must run before the next step.
+    Fill,
+    End,
+}
+
+/// A scan in progress.
+pub(crate) struct Cursor {
+    /// The keys that have not been read yet, if any.
+    unread: Option<KeyRange>,
+    chunks: VecDeque<Chunk>,
+    backward: bool,
+    leaves_ahead: usize,
+    /// How many more entries may be yielded.
+    pub limit: usize,
+    pub keys_only: bool,
+}
+
+impl Cursor {
+    pub fn new(range: KeyRange) -> Self {
+        Self {
+            unread: Some(range).filter(|range| !range.is_empty()),
+            chunks: VecDeque::new(),
+            backward: false,
+            leaves_ahead: FIRST_LEAVES,
+            limit: usize::MAX,
+            keys_only: false,
+        }
+    }
+
+    pub fn is_backward(&self) -> bool {
+        self.backward
+    }
+
+    /// Goes on from the other end of what has not been yielded.
+    pub fn turn(&mut self, index: &Index) {
+        let mut keys = Vec::new();
+        for chunk in self.chunks.drain(..) {
+            match chunk {
+                Chunk::Mixed(entries) => keys.extend(entries.into_iter().map(|(key, _)| key)),
+                Chunk::Inline { page, order, positions } => {
+                    keys.extend(positions.map(|position| {
+                        let (bytes, key_len, _) = order.entry(index.leaf(&*page), position);
+                        Bytes::from_front(bytes, key_len)
+                    }))
+                }
+            }
+        }
+        if let (Some(least), Some(greatest)) = (keys.iter().min(), keys.iter().max()) {
+            let read = KeyRange { low: least.clone(), high: Some(Bytes::successor(greatest)) };
+            self.unread = Some(match self.unread.take() {
+                None => read,
+                Some(unread) if self.backward => KeyRange { low: unread.low, ..read },
+                Some(unread) => KeyRange { high: unread.high, ..read },
+            });
+        }
+        (self.backward, self.leaves_ahead) = (!self.backward, FIRST_LEAVES);
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self, index: &Index) -> Step {
+        if self.limit == 0 {
+            return Step::End;
+        }
+        loop {
+            match self.chunks.front_mut() {
+                Some(Chunk::Inline { page, order, positions }) => {
+                    if let Some(position) =
+                        if self.backward { positions.next_back() } else { positions.next() }
+                    {
+                        let (bytes, key_len, value_len) =
+                            order.entry(index.leaf(&**page), position);
+                        self.limit -= 1;
+                        let value = Bytes::from_front(&bytes[key_len..], value_len);
+                        return Step::Entry(Bytes::from_front(bytes, key_len), value);
+                    }
+                }
+                Some(Chunk::Mixed(entries)) => match entries.pop_front() {
+                    Some((key, Value::Here(value))) => {
+                        self.limit -= 1;
+                        return Step::Entry(key, value);
+                    }
+                    Some(far) => {
+                        entries.push_front(far);
+                        return Step::Fill;
+                    }
+                    None => {}
+                },
+                None => return if self.unread.is_some() { Step::Fill } else { Step::End },
+            }
+            self.chunks.pop_front();
+        }
+    }
+
+    /// Reads more. After an error the scan is over.
+    pub async fn fill(&mut self, index: &Index) -> Result<()> {
+        let mut op = Op::new(&index.cluster);
+        let filled = if let Some(Chunk::Mixed(entries)) = self.chunks.front_mut() {
+            Box::pin(index.fetch_values(&mut op, entries, self.limit)).await
+        } else if matches!(self.read_ahead(index).await, Ok(true)) {
+            Ok(())
+        } else {
+            Box::pin(self.read_surely(index, &mut op)).await
+        };
+        filled.inspect_err(|_| self.limit = 0)
+    }
+
+    fn seek(unread: &KeyRange, backward: bool) -> Seek<'_> {
+        match (backward, &unread.high) {
+            (false, _) => Seek::At(&unread.low),
+            (true, Some(high)) => Seek::Before(high),
+            (true, None) => Seek::End,
+        }
+    }
+
+    /// Whether a leaf with this range is the last that the scan needs.
+    fn ends_in(unread: &KeyRange, leaf: &KeyRange, backward: bool) -> bool {
+        if backward { leaf.low <= unread.low } else { !leaf.ends_before(Self::seek(unread, true)) }
+    }
+
+    /// Reads the next leaves that the cache names. Says whether the first was what it expected.
+    async fn read_ahead(&mut self, index: &Index) -> Attempt<bool> {
+        let Some(unread) = &self.unread else { return Ok(true) };
+        // A leaf is about two thirds full, and the scan starts half-way through the first.
+        let typical = index.shape.leaf_capacity() * 2 / 3;
+        let wanted = match self.limit {
+            1 => 1,
+            limit if limit < typical * MAX_LEAVES => (limit + typical / 2).div_ceil(typical),
+            _ => self.leaves_ahead,
+        };
+        self.leaves_ahead = MAX_LEAVES.min(2 * self.leaves_ahead);
+
+        let (bytes, mut leaves) = (index.shape.leaf_bytes(), Vec::with_capacity(wanted));
+        index.cache.run(Self::seek(unread, self.backward), self.backward, |route, range| {
+            index.cluster.prefetch(route.addr, bytes);
+            let is_last = Self::ends_in(unread, &range, self.backward);
+            leaves.push((route, range, Page::new()));
+            !is_last && leaves.len() < wanted
+        });
+        index
+            .cluster
+            .read_all(leaves.iter_mut().map(|(route, _, page)| (route.addr, &mut page[..bytes])))?
+            .await?;
+        let is_expected = |(route, _, page): &&(crate::format::node::Route, KeyRange, Page)| {
+            index.leaf(&**page).buckets_agree(route.seal)
+        };
+        leaves.truncate(leaves.iter().take_while(is_expected).count());
+
+        let records = self.records(leaves.iter().map(|(_, _, page)| page), index);
+        let fetched =
+            if records.is_empty() { None } else { Some(Box::pin(index.fetch(records)).await?) };
+        let (mut accepted, mut next_record) = (false, 0);
+        self.chunks.reserve(leaves.len());
+        for (_, range, page) in leaves {
+            if !self.accept(index, page, range, fetched.as_ref(), &mut next_record) {
+                break;
+            }
+            accepted = true;
+        }
+        index.count_lookup(accepted);
+        Ok(accepted)
+    }
+
+    /// Reads the next leaf, whatever the cache holds.
+    async fn read_surely(&mut self, index: &Index, op: &mut Op) -> Result<()> {
+        retry!(&index.cluster, op, self.read_found_leaf(index, op).await)
+    }
+
+    async fn read_found_leaf(&mut self, index: &Index, op: &mut Op) -> Attempt<()> {
+        let Some(unread) = self.unread.clone() else { return Ok(()) };
+        let seek = Self::seek(&unread, self.backward);
+        let leaf = index.find(op, seek, 0).await?;
+        let fetched = index.fetch(self.records([&leaf.page], index)).await?;
+        if self.accept(index, leaf.page, leaf.range, Some(&fetched), &mut 0) {
+            return Ok(());
+        }
+        // Writers replace its records faster than they can be read. Under the lock they stay put.
+        mark(Mark::ScanUnderLock);
+        let (mut guard, leaf) = index.lock_covering(op, seek, 0).await?;
+        let fetched = index.fetch(self.records([&leaf.page], index)).await?;
+        guard.unlock().await;
+        let accepted = self.accept(index, leaf.page, leaf.range, Some(&fetched), &mut 0);
+        if accepted { Ok(()) } else { Err(damaged_record().into()) }
+    }
+
+    fn part(&self, record: &RecordRef) -> Part {
+        let eager = !self.keys_only && record.bytes(Part::Whole) <= MAX_EAGER_RECORD_BYTES;
+        if eager { Part::Whole } else { Part::Key }
+    }
+
+    fn records<'p>(
+        &self,
+        pages: impl IntoIterator<Item = &'p Page>,
+        index: &Index,
+    ) -> Vec<(RecordRef, Part)> {
+        let mut records = Vec::new();
+        for leaf in
+            pages.into_iter().map(|page| index.leaf(&**page)).filter(|leaf| leaf.has_records())
+        {
+            records.extend(leaf.records().map(|record| (record, self.part(&record))));
+        }
+        records
+    }
+
+    /// Queues the wanted entries of a leaf that covers the scan's place, and moves past it. Fails
+    /// if one of its records, which start at `next_record` in `fetched`, was gone when read.
+    fn accept(
+        &mut self,
+        index: &Index,
+        page: Page,
+        range: KeyRange,
+        fetched: Option<&Fetched>,
+        next_record: &mut usize,
+    ) -> bool {
+        let (Some(unread), leaf) = (&self.unread, index.leaf(&*page)) else { return true };
+        let chunk = if let Some(fetched) = fetched.filter(|_| leaf.has_records()) {
+            let mut entries = Vec::with_capacity(leaf.len());
+            for (_, entry) in leaf.entries() {
+                let Some(entry) = self.resolve(entry, fetched, next_record) else { return false };
+                entries.extend(unread.contains(Seek::At(&entry.0)).then_some(entry));
+            }
+            entries.sort_by(|a, b| if self.backward { b.0.cmp(&a.0) } else { a.0.cmp(&b.0) });
+            // A key that was deleted and put back during the read may be in two buckets.
+            entries.dedup_by(|a, b| a.0 == b.0 && follows(Rule::ScanDropsDoubles));
+            Chunk::Mixed(entries.into())
+        } else {
+            let order = Order::of(leaf, range.shared_bytes());
+            let start =
+                if unread.low > range.low { order.count_below(leaf, &unread.low) } else { 0 };
+            let end = unread.high.as_ref().filter(|_| Self::ends_in(unread, &range, false));
+            let end = end.map_or(order.len, |high| order.count_below(leaf, high));
+            Chunk::Inline { page, order, positions: start..end }
+        };
+        self.chunks.push_back(chunk);
+        if Self::ends_in(unread, &range, self.backward) {
+            self.unread = None;
+        } else if let Some(unread) = &mut self.unread {
+            match (self.backward, range.high) {
+                (false, Some(high)) => unread.low = high,
+                _ => unread.high = Some(range.low),
+            }
+        }
+        true
+    }
+
+    fn resolve(
+        &self,
+        entry: Entry<'_>,
+        fetched: &Fetched,
+        next_record: &mut usize,
+    ) -> Option<(Bytes, Value)> {
+        let record = match entry {
+            Entry::Inline { key, value } => return Some((key.into(), Value::Here(value.into()))),
+            Entry::Record(record) => record,
+        };
+        let index = std::mem::replace(next_record, *next_record + 1);
+        let key = fetched.key(index)?.into();
+        let value = match self.part(&record) {
+            Part::Whole => Value::Here(fetched.value(index)?.into()),
+            Part::Key if self.keys_only => Value::Here(Bytes::default()),
+            Part::Key => Value::Far(record),
+        };
+        Some((key, value))
+    }
+}
+
+impl Index {
+    /// Fetches the long values that the next `limit` entries need, up to a batch.
+    async fn fetch_values(
+        &self,
+        op: &mut Op,
+        entries: &mut VecDeque<(Bytes, Value)>,
+        limit: usize,
+    ) -> Result<()> {
+        let (mut wanted, mut positions, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for (position, (_, value)) in entries.iter().enumerate().take(limit) {
+            if let (Value::Far(record), true) = (value, bytes < VALUE_BATCH_BYTES) {
+                bytes += record.value_len;
+                wanted.push((*record, Part::Whole));
+                positions.push(position);
+            }
+        }
+        let fetched = retry!(&self.cluster, op, self.fetch(wanted.clone()).await)?;
+        for (index, position) in positions.into_iter().enumerate().rev() {
+            let value = match fetched.key(index).and_then(|_| fetched.value(index)) {
+                Some(value) => Some(value.into()),
+                // The key has been updated or deleted since its leaf was read.
+                None => self.get(&entries[position].0).await?,
+            };
+            match value {
+                Some(value) => entries[position].1 = Value::Here(value),
+                None => drop(entries.remove(position)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls `each` with every entry in `range`.
+    pub async fn for_each(
+        &self,
+        range: KeyRange,
+        keys_only: bool,
+        mut each: impl FnMut(Bytes, Bytes),
+    ) -> Result<()> {
+        let mut cursor = Cursor { keys_only, ..Cursor::new(range) };
+        loop {
+            match cursor.step(self) {
+                Step::Entry(key, value) => each(key, value),
+                Step::Fill => cursor.fill(self).await?,
+                Step::End => return Ok(()),
+            }
+        }
+    }
+
+    pub async fn count(&self) -> Result<u64> {
+        let mut count = 0;
+        self.for_each(KeyRange::default(), true, |_, _| count += 1).await?;
+        Ok(count)
+    }
+}

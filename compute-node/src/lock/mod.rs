@@ -1,0 +1,34 @@
+//! Node locks: a local queue, then a word in the server's lock table that names the session.
+//!
+//! A [`Guard`] is the only way to write to a reachable node. A thread waits for a lock only while
+//! it holds none, and no client breaks a lock by its own clock: it takes one over only when the
+//! server says that the holder's session is finished.
+
+mod acquire;
+mod guard;
+mod local;
+
+use farleaf_common::ids::FarAddr;
+
+use crate::Bytes;
+use crate::cluster::op::Cancel;
+use crate::cluster::session::Session;
+use crate::format::node::Route;
+pub(crate) use acquire::Acquired;
+pub(crate) use guard::{Guard, Then};
+pub(crate) use local::{LocalLocks, Turn, Waiter};
+
+/// A put, of an entry that fits in a slot, that waits for its leaf's lock.
+pub(crate) struct Offer {
+    pub route: Route,
+    pub key: Bytes,
+    pub value: Bytes,
+    pub cancel: Cancel,
+}
+
+/// The entry of the lock table that guards the node at `addr`. All clients must agree on this.
+#[inline(always)]
+fn lock_of(session: &Session, addr: FarAddr) -> u32 {
+    let hash = (addr.offset() >> 6).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (hash >> 40) as u32 & (session.grant.lock_count - 1)
+}

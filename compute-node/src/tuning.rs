@@ -1,0 +1,39 @@
+//! A client's settings, apart from how it reaches servers.
+
+use std::time::Duration;
+
+/// A client's settings. Only the simulator changes any but the first two.
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// The most bytes that the index cache may hold.
+    pub cache_bytes: usize,
+    /// How long an operation goes on trying.
+    pub timeout: Duration,
+    /// Whether nodes are tiny, with keys of at most 64 bytes. A cluster's clients must agree.
+    pub tiny: bool,
+    /// Whether threads queue locally for a lock before one of them goes to the server.
+    pub local_queues: bool,
+    /// Whether a lock's holder carries out the puts that are queued behind it.
+    pub combining: bool,
+    /// Whether a lock passes along its local queue without going back to the server.
+    pub hand_over: bool,
+    /// Whether gets of one hot bucket share a READ.
+    pub shared_reads: bool,
+    /// Whether operations add, drop and merge hints on their way. A sweep's walk does not.
+    pub repairs: bool,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            cache_bytes: 256 << 20,
+            timeout: Duration::from_secs(5),
+            tiny: false,
+            local_queues: true,
+            combining: true,
+            hand_over: true,
+            shared_reads: true,
+            repairs: true,
+        }
+    }
+}
