@@ -114,6 +114,15 @@ pub enum Error {
         /// What was found, and where.
         reason: String,
     },
+    /// A stored key or value is not of the type that a [typed view](crate::typed) gives it.
+    #[error("cannot read the entry {key:?}: {reason}")]
+    #[non_exhaustive]
+    Undecodable {
+        /// The entry's key, as it is stored.
+        key: crate::Bytes,
+        /// Which part does not fit which type, and why.
+        reason: String,
+    },
     /// A write was sent and not acknowledged. It was applied whole or not at all, and is never
     /// sent again.
     #[error("the outcome of a write to node {node} is unknown: {reason}")]

@@ -35,6 +35,7 @@ mod index;
 mod lock;
 mod sync;
 mod tuning;
+pub mod typed;
 
 pub use api::{
     AsyncBulkLoader, AsyncClient, AsyncKeys, AsyncScan, AsyncTree, BulkLoader, Client,

@@ -1,0 +1,76 @@
+//! Finds people by city and age through a second tree with tuple keys. Run it with
+//! `cargo run --example secondary_index`.
+//!
+//! No write spans two trees, so the order of writes keeps them in step: an index entry is added
+//! before its row changes and removed after. The index then never lacks a row, even if a client
+//! dies in between, and a reader drops stale entries by checking each against its row. This holds
+//! while each row has one writer at a time.
+
+use std::ops::RangeInclusive;
+
+use farleaf::typed::TypedTree;
+use farleaf::{Client, Result, TreeOptions};
+use memory_server::LocalCluster;
+
+struct People {
+    /// The name, city and age of each id.
+    rows: TypedTree<u64, (String, String, u8)>,
+    /// City, age and id. The id makes each key unique, and the value is empty.
+    by_city: TypedTree<(String, u8, u64), ()>,
+}
+
+impl People {
+    fn open(client: &Client) -> Result<Self> {
+        // Entries that fit their slots are read in one round trip.
+        let open = |name| client.open_tree_with(name, TreeOptions::new().slot_bytes(32));
+        Ok(Self { rows: open("people")?.typed(), by_city: open("people-by-city")?.typed() })
+    }
+
+    fn put(&self, id: u64, name: &str, city: &str, age: u8) -> Result<()> {
+        let old = self.rows.get(id)?;
+        self.by_city.put((city, age, id), ())?;
+        self.rows.put(id, (name, city, age))?;
+        if let Some((_, old_city, old_age)) = old
+            && (old_city.as_str(), old_age) != (city, age)
+        {
+            self.by_city.delete((old_city, old_age, id))?;
+        }
+        Ok(())
+    }
+
+    /// The names of those in `city`, youngest first.
+    fn in_city(&self, city: &str) -> Result<Vec<String>> {
+        self.names(self.by_city.prefix((city,)).keys())
+    }
+
+    fn in_city_aged(&self, city: &str, ages: RangeInclusive<u8>) -> Result<Vec<String>> {
+        let keys = (city, *ages.start(), u64::MIN)..=(city, *ages.end(), u64::MAX);
+        self.names(self.by_city.range(keys).keys())
+    }
+
+    fn names(&self, index: impl Iterator<Item = Result<(String, u8, u64)>>) -> Result<Vec<String>> {
+        let entries: Vec<_> = index.collect::<Result<_>>()?;
+        let ids: Vec<u64> = entries.iter().map(|&(_, _, id)| id).collect();
+        let rows = self.rows.get_many(&ids)?;
+        let current = entries.into_iter().zip(rows).filter_map(|((city, age, _), row)| {
+            row.filter(|row| (&row.1, row.2) == (&city, age)).map(|(name, ..)| name)
+        });
+        Ok(current.collect())
+    }
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let cluster = LocalCluster::start(2)?;
+    let people = People::open(&Client::connect(cluster.url())?)?;
+    people.put(1, "Ada", "York", 36)?;
+    people.put(2, "Bo", "York", 9)?;
+    people.put(3, "Cy", "Yorkton", 40)?;
+    people.put(4, "Di", "Oslo", 100)?;
+    people.put(4, "Di", "York", 101)?;
+
+    println!("in York: {:?}", people.in_city("York")?);
+    assert_eq!(people.in_city("York")?, ["Bo", "Ada", "Di"]);
+    assert_eq!(people.in_city_aged("York", 18..=65)?, ["Ada"]);
+    assert!(people.in_city("Oslo")?.is_empty());
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! Trees seen through Rust types, whose keys sort as their Rust values do.
+//!
+//! ```
+//! # let cluster = memory_server::LocalCluster::start(1)?;
+//! # let client = farleaf::Client::connect(cluster.url())?;
+//! let readings = client.open_tree("readings")?.typed::<(String, i64), f64>();
+//! readings.put(("oslo", 30), 1.5)?;
+//! readings.put(("oslo", -10), 0.5)?;
+//! readings.put(("oslo-east", 0), 2.0)?;
+//!
+//! let oslo: Vec<_> = readings.prefix(("oslo",)).collect::<Result<_, _>>()?;
+//! assert_eq!(oslo, [(("oslo".into(), -10), 0.5), (("oslo".into(), 30), 1.5)]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | type | stored as |
+//! | --- | --- |
+//! | `u8` to `u128` | big-endian |
+//! | `i8` to `i128` | big-endian, with the sign bit flipped |
+//! | `f32`, `f64` | big-endian, in the order of `total_cmp` |
+//! | `bool` | one byte, 0 or 1 |
+//! | `[u8; N]` | its bytes |
+//! | `String`, `Vec<u8>` | its bytes; if a field follows, `00` is written `00 ff`, and `00 00` ends it |
+//! | `()`, and tuples of up to six fields | the fields, one after another |
+//!
+//! A tree does not record its types. Bytes that do not fit them give
+//! [`Error::Undecodable`](crate::Error::Undecodable), but types of one width, such as `u64` and
+//! `i64`, cannot be told apart.
+
+mod asynchronous;
+mod blocking;
+mod codec;
+mod impls;
+mod scan;
+
+use std::any::type_name;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+pub use self::asynchronous::AsyncTypedTree;
+pub use self::blocking::TypedTree;
+use self::codec::{Buffer, encode};
+pub use self::codec::{Decode, DecodeError, Decoder, Encode, Encoder, Prefix};
+pub use self::scan::{AsyncTypedKeys, AsyncTypedScan, TypedKeys, TypedScan};
+use crate::{Bytes, Error, Result};
+
+/// Names types without owning them, so that a handle is `Send` and `Sync` whatever they are.
+type Types<T> = PhantomData<fn() -> T>;
+
+/// Why a typed compare-and-swap changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TypedMismatch<V> {
+    /// The value that the key had instead, or `None` if it was absent.
+    pub found: Option<V>,
+}
+
+/// Decodes the `part` of the entry whose key is stored as `key`.
+#[inline]
+fn decode_part<T: Decode>(part: &str, key: &[u8], bytes: &[u8]) -> Result<T> {
+    codec::decode(bytes).map_err(|why| Error::Undecodable {
+        key: key.into(),
+        reason: format!("its {part} is not a {}: {why}", type_name::<T>()),
+    })
+}
+
+#[inline]
+fn decode_key<K: Decode>(key: &[u8]) -> Result<K> {
+    decode_part("key", key, key)
+}
+
+#[inline]
+fn decode_found<V: Decode>(key: &[u8], found: Option<Bytes>) -> Result<Option<V>> {
+    found.map(|value| decode_part("value", key, &value)).transpose()
+}
+
+#[inline]
+fn decode_entry<K: Decode, V: Decode>(entry: Result<(Bytes, Bytes)>) -> Result<(K, V)> {
+    let (key, value) = entry?;
+    Ok((decode_key(&key)?, decode_part("value", &key, &value)?))
+}
+
+fn decode_many<V: Decode>(keys: &[Buffer], found: Vec<Option<Bytes>>) -> Result<Vec<Option<V>>> {
+    keys.iter().zip(found).map(|(key, found)| decode_found(key, found)).collect()
+}
+
+fn decode_swap<V: Decode>(
+    key: &[u8],
+    swap: Result<(), crate::Mismatch>,
+) -> Result<Result<(), TypedMismatch<V>>> {
+    Ok(match swap {
+        Ok(()) => Ok(()),
+        Err(mismatch) => Err(TypedMismatch { found: decode_found(key, mismatch.found)? }),
+    })
+}
+
+fn encode_entries<K, V>(entries: &[(impl Encode<K>, impl Encode<V>)]) -> Vec<(Buffer, Buffer)> {
+    entries.iter().map(|(key, value)| (encode(key), encode(value))).collect()
+}
+
+/// Calls `scan` with the bytes that stand for the ends of `range`.
+fn with_bounds<K, B: Encode<K>, T>(
+    range: impl RangeBounds<B>,
+    scan: impl FnOnce((Bound<&[u8]>, Bound<&[u8]>)) -> T,
+) -> T {
+    let (low, high) = (range.start_bound().map(encode), range.end_bound().map(encode));
+    scan((low.as_ref().map(Buffer::as_slice), high.as_ref().map(Buffer::as_slice)))
+}
