@@ -1,0 +1,165 @@
+//! The command line: each command, and its help.
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::commands::{backup, entry, load, scan};
+use crate::connection::Connection;
+
+/// Reads, writes, loads, backs up and inspects Farleaf trees.
+#[derive(Debug, Parser)]
+#[command(
+    name = "farleaf",
+    version,
+    after_help = "\
+Example:
+  memory-server &
+  farleaf put pear green
+  farleaf scan
+
+Exit status:
+  0  done
+  1  no such key or tree, a condition did not hold, or a check found damage
+  2  bad usage or input
+  3  the cluster failed"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+/// What to do.
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Store a value under a key, creating the tree if it is missing
+    #[command(after_help = "\
+Examples:
+  farleaf put pear green
+  farleaf put logo --file logo.png
+  farleaf put leader host-a --if-absent
+  farleaf put --key-format u64 42 answer")]
+    Put(entry::Put),
+
+    /// Print a key's value
+    #[command(after_help = "\
+Examples:
+  farleaf get pear
+  farleaf get logo --raw > logo.png")]
+    Get(entry::Get),
+
+    /// Delete a key
+    #[command(
+        alias = "delete",
+        after_help = "\
+Examples:
+  farleaf del pear
+  farleaf del leader --if-value host-a"
+    )]
+    Del(entry::Del),
+
+    /// Print how many keys there are
+    #[command(after_help = "\
+Examples:
+  farleaf count
+  farleaf --tree files count --prefix /usr/bin/")]
+    Count(scan::Count),
+
+    /// Print entries in key order, as KEY<tab>VALUE
+    ///
+    /// A key or value that is not plain text is printed in the shell's $'...' form, which `farleaf
+    /// load` reads back. Everything else, backslashes included, is printed as it is.
+    #[command(after_help = "\
+Examples:
+  farleaf scan --prefix user: --limit 10
+  farleaf scan --key-format u64 --from 100 --to 200 --reverse
+  farleaf scan --json | jq .value
+  farleaf scan | farleaf --tree copy load -")]
+    Scan(scan::Scan),
+
+    /// Put the rows of a TSV, CSV or JSON Lines file, creating the tree if it is missing
+    ///
+    /// A later row wins over an earlier one with the same key. The format, encoding, delimiter,
+    /// quoting and header are worked out from the file; where it could be read in two ways, the
+    /// load stops and names the flag that settles it.
+    #[command(after_help = "\
+Examples:
+  find /usr -printf '%p\\t%s\\n' | farleaf --tree files load -
+  farleaf load customers.csv --key email --value name
+  farleaf load events.jsonl --key id --key-format u64 --whole-row")]
+    Load(load::Load),
+
+    /// Back a tree up to a file, while it stays in use
+    #[command(after_help = "\
+Examples:
+  farleaf --tree orders dump orders.dump
+  farleaf --tree orders dump - | zstd > orders.dump.zst")]
+    Dump(backup::Dump),
+
+    /// Make a tree from a backup: all of it, or none
+    #[command(after_help = "\
+Examples:
+  farleaf --tree orders restore orders.dump
+  zstdcat orders.dump.zst | farleaf --tree orders restore --replace -")]
+    Restore(backup::Restore),
+
+    /// List the trees
+    #[command(after_help = "Example:\n  farleaf trees")]
+    Trees(Report),
+
+    /// Delete a tree and free its memory
+    #[command(after_help = "Example:\n  farleaf drop orders")]
+    Drop {
+        /// The tree
+        name: String,
+    },
+
+    /// Show each server's fabrics, memory, lock placement and sessions
+    #[command(after_help = "Example:\n  farleaf --url memcached://10.0.0.1:11211 status --json")]
+    Status(Report),
+
+    /// Walk a tree and verify its structure
+    #[command(after_help = "Example:\n  farleaf --tree orders check --json")]
+    Check(Report),
+
+    /// Free the blocks that crashed clients leaked; no other client may be connected
+    #[command(after_help = "Example:\n  farleaf gc")]
+    Gc(Report),
+
+    /// Print a script that completes farleaf's commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(farleaf completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The flags of a command that prints a report.
+#[derive(Args, Clone, Copy, Debug)]
+pub struct Report {
+    /// Print the report as one line of JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_that_parses() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let calls = help.split(['\n', '|', '(', ')', '>']).map(str::trim);
+            let calls: Vec<&str> = calls.filter(|call| call.starts_with("farleaf ")).collect();
+            assert!(calls.iter().any(|call| call.contains(command.get_name())), "{help}");
+            for call in calls {
+                Cli::try_parse_from(call.split(' '))
+                    .unwrap_or_else(|error| panic!("{call}: {error}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! One function for each command.
+
+pub mod backup;
+pub mod entry;
+mod inspect;
+pub mod load;
+pub mod scan;
+
+use clap::CommandFactory;
+
+use crate::args::{Cli, Command};
+use crate::failure::Outcome;
+use crate::terminal;
+
+/// Runs the command that `cli` names.
+pub fn run(cli: Cli) -> Outcome {
+    let connection = &cli.connection;
+    match cli.command {
+        Command::Put(put) => put.run(connection),
+        Command::Get(get) => get.run(connection),
+        Command::Del(del) => del.run(connection),
+        Command::Count(count) => count.run(connection),
+        Command::Scan(scan) => scan.run(connection),
+        Command::Load(load) => load.run(connection),
+        Command::Dump(dump) => dump.run(connection),
+        Command::Restore(restore) => restore.run(connection),
+        Command::Trees(report) => inspect::trees(connection, report),
+        Command::Drop { name } => inspect::drop_tree(connection, &name),
+        Command::Status(report) => inspect::status(connection, report),
+        Command::Check(report) => inspect::check(connection, report),
+        Command::Gc(report) => inspect::gc(connection, report),
+        Command::Completions { shell } => {
+            // The generator panics if its writer fails, so it is given one that cannot.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "farleaf", &mut script);
+            terminal::write(&script)
+        }
+    }
+}

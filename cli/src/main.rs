@@ -1,0 +1,48 @@
+//! The `farleaf` command: reads, writes, loads, backs up and inspects trees.
+
+mod args;
+mod commands;
+mod connection;
+mod dump;
+mod escape;
+mod failure;
+mod form;
+mod input;
+mod interrupt;
+mod print;
+mod read;
+mod terminal;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+fn main() -> ExitCode {
+    let cli = match args::Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if error.use_stderr() => {
+            // The message repeats arguments, which may have come from stored bytes.
+            terminal::say_plainly(error.render().to_string().trim_end());
+            return ExitCode::from(failure::BAD_INPUT);
+        }
+        Err(help) => {
+            let _ = help.print();
+            return ExitCode::SUCCESS;
+        }
+    };
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter.from_env_lossy())
+        .with_writer(io::stderr)
+        .with_ansi(io::stderr().is_terminal())
+        .log_internal_errors(false)
+        .init();
+
+    // The client is gone by the time this returns, so it has given back the blocks it had leased.
+    let status = commands::run(cli).map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS);
+    interrupt::resume();
+    status
+}

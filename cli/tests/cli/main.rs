@@ -1,0 +1,6 @@
+//! The `farleaf` binary, run as a user runs it, against real memory servers.
+
+mod backup;
+mod commands;
+mod loading;
+mod support;
