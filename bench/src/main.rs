@@ -1,0 +1,5 @@
+//! The `benchmark` command.
+
+fn main() -> std::process::ExitCode {
+    farleaf_bench::main()
+}
