@@ -120,7 +120,7 @@ fn tick() {
         // not taken for late ones.
         let now = Instant::now();
         lane.flush();
-        lane.reap();
+        lane.reap_and_flush();
         lane.expire(now);
         if lane.is_busy() && lane.backed_up().is_some() {
             adopt(lane);

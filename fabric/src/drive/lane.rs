@@ -45,6 +45,13 @@ pub trait Lane: Send + Sync + 'static {
         None
     }
 
+    /// Whether something that has been sent is still unanswered. On a crowded machine new batches
+    /// are then left for whoever reaps that answer to send together. A lane whose flush is cheap
+    /// need never say so.
+    fn awaits_answer(&self) -> bool {
+        false
+    }
+
     /// How long it is worth polling for a completion before sleeping.
     fn spin(&self) -> Duration {
         DEFAULT_SPIN
@@ -95,6 +102,17 @@ impl<L: Lane> Driven<L> {
         if attended.is_none() {
             background::adopt(&(self.clone() as AnyLane));
         }
+    }
+}
+
+impl Driven<dyn Lane> {
+    /// Every reap goes through here, since batches may be waiting for an answer or for room.
+    pub(super) fn reap_and_flush(&self) -> bool {
+        let progressed = self.reap();
+        if progressed {
+            self.flush();
+        }
+        progressed
     }
 }
 

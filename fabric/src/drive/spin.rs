@@ -22,10 +22,15 @@ impl Spinner {
         Self { resting_until: Instant::now(), rest: MIN_REST }
     }
 
+    /// Whether other threads have lately been wanting this core.
+    pub fn is_crowded(&self, now: Instant) -> bool {
+        now < self.resting_until
+    }
+
     /// Yields the core and returns the time, or returns `None` if it is time to sleep instead.
     pub fn pause(&mut self, give_up: Instant) -> Option<Instant> {
         let before = Instant::now();
-        if before >= give_up || before < self.resting_until {
+        if before >= give_up || self.is_crowded(before) {
             return None;
         }
         std::thread::yield_now();

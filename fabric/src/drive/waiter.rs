@@ -75,9 +75,10 @@ impl Waiter {
             self.spinner.pause(give_up);
         }
         loop {
-            let progressed = self.turn();
             self.timers.fire_due(now);
-            if self.parker.take_wake() || self.lanes.is_empty() && self.look_for_wake() {
+            let woken = self.parker.take_wake();
+            let progressed = self.turn(!woken && self.spinner.is_crowded(now));
+            if woken || self.parker.take_wake() || self.lanes.is_empty() && self.look_for_wake() {
                 return true;
             }
             if progressed {
@@ -97,16 +98,18 @@ impl Waiter {
         })
     }
 
-    fn turn(&self) -> bool {
+    /// Flushes and reaps. A thread that is `crowded` out is about to sleep, and reaps then.
+    fn turn(&self, crowded: bool) -> bool {
+        // With no core to spare, system calls cost more than the wait for an answer already due.
+        let can_wait = |lane: &AnyLane| {
+            crowded
+                && lane.attendants.load(SeqCst) > 1
+                && lane.backed_up().is_none()
+                && lane.awaits_answer()
+        };
         let busy = || self.lanes.iter().filter(|lane| lane.is_busy());
-        busy().for_each(|lane| lane.flush());
-        let mut progressed = false;
-        for lane in busy().filter(|lane| lane.reap()) {
-            // Reaping may have made room for what is still queued.
-            lane.flush();
-            progressed = true;
-        }
-        progressed
+        busy().filter(|lane| !can_wait(lane)).for_each(|lane| lane.flush());
+        busy().fold(false, |progressed, lane| progressed | (!crowded && lane.reap_and_flush()))
     }
 
     /// Sleeps until a lane has news, `until` comes, or the thread is woken or nudged.
@@ -123,7 +126,7 @@ impl Waiter {
                     Some(fd) => self.descriptors.push(interest(fd, libc::POLLIN)),
                     None => limit = limit.min(NAP),
                 }
-                if lane.reap() {
+                if lane.reap_and_flush() {
                     limit = Duration::ZERO;
                 }
             }
@@ -135,7 +138,7 @@ impl Waiter {
         for (lane, &watching) in self.lanes.iter().zip(&self.watching) {
             // Reaping first wakes the followers that have an answer, so none is nudged for nothing.
             if watching {
-                lane.reap();
+                lane.reap_and_flush();
             }
             self.leave_watch(lane, watching);
         }

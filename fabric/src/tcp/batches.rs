@@ -13,7 +13,8 @@ const KEPT_RESULT_BYTES: usize = 32 << 10;
 #[derive(Default)]
 pub(super) struct Batches {
     /// Frames that no thread has begun to send.
-    pub queued: Vec<u8>,
+    queued: Vec<u8>,
+    queued_batches: usize,
     slots: Vec<Slot>,
     free: Vec<u32>,
     /// The slots that await results, oldest first.
@@ -56,7 +57,18 @@ impl Batches {
         slot.expected_bytes = encode_batch(verbs, &mut self.queued);
         slot.results.reserve(slot.expected_bytes);
         self.in_flight.push_back(index);
+        self.queued_batches += 1;
         index
+    }
+
+    /// Swaps the queued frames for an empty buffer.
+    pub fn take_queued(&mut self, empty: &mut Vec<u8>) {
+        std::mem::swap(empty, &mut self.queued);
+        self.queued_batches = 0;
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.in_flight.len() > self.queued_batches
     }
 
     /// Shares bytes from the server out among the batches, adding to `woken` for each it completes.

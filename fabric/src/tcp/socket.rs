@@ -142,7 +142,7 @@ impl Socket {
                     return Ok(true);
                 }
                 let mut batches = self.batches.lock();
-                std::mem::swap(&mut sender.bytes, &mut batches.queued);
+                batches.take_queued(&mut sender.bytes);
                 self.queued.store(false, Relaxed);
             }
             #[cfg(test)]
@@ -231,6 +231,10 @@ impl Lane for Socket {
 
     fn arm(&self) -> Option<RawFd> {
         Some(self.stream().as_raw_fd())
+    }
+
+    fn awaits_answer(&self) -> bool {
+        self.batches.lock().awaits_answer()
     }
 
     fn backed_up(&self) -> Option<RawFd> {
