@@ -6,9 +6,12 @@
 mod access;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+mod costs;
 mod fabric;
 mod no_rdma;
+mod ordered_map;
 mod pool_file;
+mod reclaim;
 mod rendezvous;
 mod sessions;
 mod support;

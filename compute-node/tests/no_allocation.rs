@@ -1,0 +1,49 @@
+//! An uncontended get or update of a small entry on shared memory never uses the heap.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: every call is passed on, unchanged, to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller keeps the same contract.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn small_gets_and_updates_allocate_nothing() {
+    let cluster = memory_server::LocalCluster::start(1).unwrap();
+    let client = farleaf::Client::connect(format!("{}?fabric=shm", cluster.url())).unwrap();
+    // Full leaves, so that some keys have spilled.
+    let keys = (0..20_000_u64).map(u64::to_be_bytes);
+    let tree =
+        client.bulk_load("t", Default::default(), keys.clone().map(|key| (key, key))).unwrap();
+    let allocations = [(); 2].map(|()| {
+        let before = ALLOCATIONS.get();
+        for key in keys.clone() {
+            tree.put(key, [1; 8]).unwrap();
+            assert_eq!(tree.get(key).unwrap().unwrap(), [1; 8]);
+        }
+        ALLOCATIONS.get() - before
+    });
+    assert!(allocations[0] > 0, "filling the cache should have been counted");
+    assert_eq!(allocations[1], 0);
+}
