@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use farleaf::{Client, Tree, TreeOptions};
+use farleaf_common::control::handshake::Secret;
 use farleaf_common::units::{parse_duration, parse_size};
 
 use crate::escape::show;
@@ -50,6 +51,8 @@ impl Connection {
     pub fn client(&self) -> Outcome<Client> {
         let mut builder = Client::builder();
         if let Some(path) = &self.secret_file {
+            // A file that cannot be used is bad input, and no failure of the cluster.
+            Secret::load(None, Some(path)).map_err(Failure::input)?;
             builder = builder.secret_file(path);
         }
         if let Some(timeout) = self.timeout {

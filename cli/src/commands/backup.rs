@@ -124,7 +124,8 @@ impl Restore {
         self.must_replace(&client, name)?;
 
         let options = self.new_tree.options(Some(reader.slot_bytes()));
-        let mut loader = client.bulk_loader(name, options)?;
+        let mut loader =
+            client.bulk_loader(name, options).map_err(Failure::from).map_err(unchanged)?;
         let mut count = 0;
         while let Some((key, value)) = reader.next().map_err(blame).map_err(unchanged)? {
             loader.push(key, value).map_err(Failure::from).map_err(unchanged)?;

@@ -125,6 +125,7 @@ fn bad_usage_is_2_and_a_failed_cluster_is_3() {
     site.run("count --timeout soon").fails(2, "--timeout");
     site.run("count --url http://localhost:1").fails(2, "farleaf://");
     site.run("put k v --slot-bytes 500").fails(2, "--slot-bytes");
+    site.run("count --secret-file missing").fails(2, "secret file");
     site.run("load missing.tsv").fails(2, "cannot read missing.tsv");
     site.run("load .").fails(2, "directory");
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
