@@ -21,6 +21,12 @@ pub struct Tuning {
     pub shared_reads: bool,
     /// Whether operations add, drop and merge hints on their way. A sweep's walk does not.
     pub repairs: bool,
+    /// How long a freed block waits, at most, to be sent back. Other upkeep is a tenth as frequent.
+    pub upkeep_period: Duration,
+    /// How many frees for one server are sent at once, without waiting for upkeep.
+    pub free_batch_blocks: usize,
+    /// The most blocks of one size that are leased at a time.
+    pub max_lease_blocks: u32,
 }
 
 impl Default for Tuning {
@@ -34,6 +40,9 @@ impl Default for Tuning {
             hand_over: true,
             shared_reads: true,
             repairs: true,
+            upkeep_period: Duration::from_millis(100),
+            free_batch_blocks: 1024,
+            max_lease_blocks: 4096,
         }
     }
 }

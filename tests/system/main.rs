@@ -8,6 +8,7 @@ mod access;
 mod conformance;
 mod costs;
 mod fabric;
+mod linearizability;
 mod no_rdma;
 mod ordered_map;
 mod pool_file;

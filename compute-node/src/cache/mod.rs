@@ -13,11 +13,12 @@
 #![allow(unsafe_code)]
 
 mod node;
+#[cfg(all(test, feature = "shuttle"))]
+mod schedules;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crossbeam_epoch::{self as epoch, Atomic, Guard, Owned, Shared};
 use farleaf_common::probe::{Mark, mark};
 
 use crate::format::inner::Inner;
@@ -25,6 +26,7 @@ use crate::format::kernels::mix;
 use crate::format::keys::{KeyRange, Seek};
 use crate::format::node::{NodeRef, Route};
 use crate::format::shape::Shape;
+use crate::sync::epoch::{self, Atomic, Guard, Owned, Shared};
 use crate::sync::{AtomicUsize, Mutex};
 use node::{Cached, Probe};
 

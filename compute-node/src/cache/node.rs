@@ -6,14 +6,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_epoch::Atomic;
-
 use crate::format::inner::Inner;
 use crate::format::kernels::{count_above, prefetch};
 use crate::format::keys::{KeyRange, Seek, common_prefix, first_bytes};
 use crate::format::node::{FenceHash, NodeRef, Route, Seal};
 use crate::format::shape::Shape;
 use crate::sync::AtomicBool;
+use crate::sync::epoch::Atomic;
 
 const GROUP: usize = 16;
 /// The longest prefix that, with a head, fits in a [`Probe`]'s number.

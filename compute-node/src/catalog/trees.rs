@@ -91,6 +91,10 @@ impl Catalog {
             match created.await {
                 Err(Error::TreeExists { .. } | Error::OutcomeUnknown { .. })
                     if !op.is_late(&self.cluster) => {}
+                Err(Error::TreeExists { .. }) => {
+                    let reason = format!("while other clients were creating the tree {name:?}");
+                    return self.find_tree(name).await?.ok_or(Error::Timeout { reason });
+                }
                 Err(error) => op.outwait(&self.cluster, error).await?,
                 created => return created,
             }
@@ -121,6 +125,10 @@ impl Catalog {
             match self.index.write(&mut op, &key, Change::swap(old.as_deref(), Some(&new))).await {
                 Ok(Outcome::Mismatch(found)) if replace && !op.is_late(&self.cluster) => {
                     old = found
+                }
+                Ok(Outcome::Mismatch(_)) if replace => {
+                    let reason = format!("while other clients kept replacing the tree {name:?}");
+                    return Err(Error::Timeout { reason });
                 }
                 Ok(Outcome::Mismatch(_)) => {
                     mark(Mark::CreationLost);

@@ -2,15 +2,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use super::Catalog;
 use crate::cluster::Cluster;
 
-/// How long a freed block waits, at most, to be sent back.
-const FREE_PERIOD: Duration = Duration::from_millis(100);
-/// How often unused leases go back, and the servers and open trees are looked up again.
-const REFRESH_PERIOD: Duration = Duration::from_secs(1);
+/// Every this many periods unused leases go back, and the servers and open trees are looked up.
+const REFRESH_PERIODS: u32 = 10;
 
 pub(super) fn start(catalog: &Arc<Catalog>) {
     let host = &catalog.cluster.host;
@@ -18,19 +15,21 @@ pub(super) fn start(catalog: &Arc<Catalog>) {
     host.spawn(Box::pin(keep_up(Arc::downgrade(catalog))));
 }
 
-/// Waits a period, holding nothing, and returns the catalog unless the client is gone by then.
-async fn after(period: Duration, catalog: &Weak<Catalog>) -> Option<Arc<Catalog>> {
-    let sleep = catalog.upgrade()?.cluster.host.sleep(period);
+/// Waits some periods, holding nothing, and returns the catalog unless the client is gone by then.
+async fn after(periods: u32, catalog: &Weak<Catalog>) -> Option<Arc<Catalog>> {
+    let sleep = catalog.upgrade().map(|catalog| {
+        catalog.cluster.host.sleep(catalog.cluster.tuning.upkeep_period * periods)
+    })?;
     sleep.await;
     catalog.upgrade().filter(|catalog| !catalog.cluster.is_closing())
 }
 
 async fn give_back(catalog: Weak<Catalog>) {
-    let mut elapsed = Duration::ZERO;
-    while let Some(catalog) = after(FREE_PERIOD, &catalog).await {
-        elapsed = if elapsed >= REFRESH_PERIOD { FREE_PERIOD } else { elapsed + FREE_PERIOD };
+    let mut periods = 0;
+    while let Some(catalog) = after(1, &catalog).await {
+        periods = (periods + 1) % REFRESH_PERIODS;
         if catalog.sweeps.load(SeqCst) == 0 {
-            tidy(&catalog.cluster, elapsed >= REFRESH_PERIOD);
+            tidy(&catalog.cluster, periods == 0);
         }
     }
 }
@@ -51,7 +50,7 @@ fn tidy(cluster: &Arc<Cluster>, thoroughly: bool) {
 
 async fn keep_up(catalog: Weak<Catalog>) {
     let mut last_problem = None;
-    while let Some(catalog) = after(REFRESH_PERIOD, &catalog).await {
+    while let Some(catalog) = after(REFRESH_PERIODS, &catalog).await {
         if catalog.sweeps.load(SeqCst) > 0 {
             continue;
         }

@@ -18,9 +18,8 @@ use super::{Batches, CATALOG_REGION, Cluster};
 use crate::format::node::NodeRef;
 use crate::{Error, Result};
 
-/// Leases start at two blocks and double up to these limits.
+/// Leases start at two blocks and double up to this, or to the most blocks that the tuning allows.
 const MAX_LEASE_BYTES: u32 = 512 << 10;
-const MAX_LEASE_BLOCKS: u32 = 4096;
 
 /// Where a new block should lie.
 #[derive(Clone, Copy, Debug)]
@@ -162,7 +161,7 @@ impl Cluster {
             let Some(session) = region.session() else { continue };
             let (lent, refill) = session.shelves.take(size);
             if refill {
-                let refill = Self::refill(region.clone(), session.clone(), size);
+                let refill = self.clone().refill(region.clone(), session.clone(), size);
                 self.spawn(async move { drop(refill.await) });
             }
             if let Some(lent) = lent {
@@ -201,15 +200,18 @@ impl Cluster {
     }
 
     /// Leases more blocks of `size`, and says whether there were any.
-    async fn refill(region: Arc<Region>, session: Arc<Session>, size: u32) -> Result<bool> {
-        let most = (MAX_LEASE_BYTES / size).clamp(1, MAX_LEASE_BLOCKS);
-        let count = session.shelves.with(size, |shelf| {
-            shelf.lease = (2 * shelf.lease).max(2).min(most);
-            shelf.lease
-        });
+    async fn refill(
+        self: Arc<Self>,
+        region: Arc<Region>,
+        session: Arc<Session>,
+        size: u32,
+    ) -> Result<bool> {
+        let most = (MAX_LEASE_BYTES / size).clamp(1, self.tuning.max_lease_blocks);
+        // The lease grows when a reply comes, so threads that run short together double it once.
+        let count = session.shelves.with(size, |shelf| (2 * shelf.lease).max(2).min(most));
         let reply = session.call(Request::Allocate { size, count }).await;
         session.shelves.with(size, |shelf| {
-            shelf.refilling = false;
+            (shelf.refilling, shelf.lease) = (false, count);
             let Reply::Blocks { blocks, free_bytes } = reply? else {
                 return Err(session.bad_reply());
             };
@@ -236,7 +238,7 @@ impl Cluster {
             let refilled = async {
                 self.connect(op, region.id).await?;
                 self.send_frees(&region);
-                Self::refill(region.clone(), region.new_session()?.clone(), size).await
+                self.clone().refill(region.clone(), region.new_session()?.clone(), size).await
             };
             match refilled.await {
                 Ok(true) => return Ok(()),

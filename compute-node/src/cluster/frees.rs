@@ -16,8 +16,7 @@ use crate::Error;
 use crate::format::node::NodeRef;
 use crate::format::record::RecordRef;
 
-/// Frees are sent when this many blocks or bytes are waiting, and otherwise by the upkeep task.
-const BATCH_BLOCKS: usize = 1024;
+/// Frees are sent when this many bytes, or a batch of blocks, are waiting, and otherwise by upkeep.
 const BATCH_BYTES: u64 = 1 << 20;
 
 /// A region's blocks that nothing names any more, and the sum of their sizes.
@@ -67,7 +66,7 @@ impl Cluster {
         let mut frees = region.frees.0.lock();
         frees.0.push(Returned { offset: addr.offset(), tag });
         frees.1 += u64::from(bytes);
-        let due = frees.0.len() >= BATCH_BLOCKS || frees.1 >= BATCH_BYTES;
+        let due = frees.0.len() >= self.tuning.free_batch_blocks || frees.1 >= BATCH_BYTES;
         drop(frees);
         if due {
             self.send_frees(region);

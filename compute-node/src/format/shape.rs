@@ -28,10 +28,11 @@ pub(crate) struct Shape {
     pub inner_bytes: usize,
     pub max_hints: usize,
     pub max_key_bytes: usize,
+    fingerprint_mask: u16,
 }
 
 impl Shape {
-    /// `tiny` nodes make splits and merges common in the simulator.
+    /// `tiny` nodes make splits, merges and equal fingerprints common in the simulator.
     pub fn new(salt: u64, slot_bytes: usize, tiny: bool) -> Result<Self> {
         if !(1..=MAX_SLOT_BYTES).contains(&slot_bytes) {
             return Err(Error::invalid(format!(
@@ -45,7 +46,17 @@ impl Shape {
             let buckets = if slot_bytes <= 64 { MAX_BUCKETS } else { 2 };
             (MAX_SLOTS, buckets, MAX_NODE_BYTES, usize::MAX, MAX_KEY_BYTES)
         };
-        Ok(Self { salt, slot_bytes, slots, buckets, inner_bytes, max_hints, max_key_bytes })
+        let fingerprint_mask = (1 << if tiny { 3 } else { FINGERPRINT_BITS }) - 1;
+        Ok(Self {
+            salt,
+            slot_bytes,
+            slots,
+            buckets,
+            inner_bytes,
+            max_hints,
+            max_key_bytes,
+            fingerprint_mask,
+        })
     }
 
     #[inline(always)]
@@ -81,7 +92,7 @@ impl Shape {
 
     #[inline(always)]
     pub fn fingerprint(&self, key: &[u8]) -> Fingerprint {
-        Fingerprint(xxh3_64_with_seed(key, self.salt) as u16 & ((1 << FINGERPRINT_BITS) - 1))
+        Fingerprint(xxh3_64_with_seed(key, self.salt) as u16 & self.fingerprint_mask)
     }
 
     #[inline(always)]

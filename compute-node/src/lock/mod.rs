@@ -7,6 +7,8 @@
 mod acquire;
 mod guard;
 mod local;
+#[cfg(all(test, feature = "shuttle"))]
+mod schedules;
 
 use farleaf_common::ids::FarAddr;
 

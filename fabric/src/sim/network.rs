@@ -3,6 +3,8 @@
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use farleaf_common::probe::{Rule, follows};
+
 use super::batch::{Batch, Target};
 use super::pace::{Pace, Queues, chance};
 use super::world::{Event, World};
@@ -179,6 +181,8 @@ impl World {
         let link = self.flights[slot].link;
         match mishap {
             Mishap::Stall(duration) => return duration.as_nanos() as u64,
+            // A fabric keeps this rule as well as the client does, so it is taken out of both.
+            Mishap::BreakLink if !follows(Rule::FailureEndsSession) => self.settle(slot, false),
             Mishap::BreakLink => self.close(link),
             Mishap::Die => self.kill(process),
         }
@@ -234,7 +238,7 @@ impl World {
             for slot in self.flights_of(link) {
                 self.flights[slot].batch.cut(&self.servers[server].target);
             }
-            let after_ns = self.hop_ns() << self.rng.u32(..6);
+            let after_ns = 1000 << self.rng.u32(..7);
             self.schedule(after_ns, Event::Notice(link));
         }
     }

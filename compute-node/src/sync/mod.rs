@@ -1,0 +1,15 @@
+//! The primitives of the cache and the local lock queues, in one place for a model checker to swap.
+//!
+//! `cargo test -p farleaf --features shuttle --lib schedules` runs the tests that need the swap.
+
+#[cfg(all(test, feature = "shuttle"))]
+mod model;
+
+#[cfg(all(test, feature = "shuttle"))]
+pub(crate) use model::{AtomicBool, AtomicU8, AtomicUsize, Mutex, epoch, explore};
+#[cfg(not(all(test, feature = "shuttle")))]
+pub(crate) use {
+    crossbeam_epoch as epoch,
+    parking_lot::Mutex,
+    std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize},
+};

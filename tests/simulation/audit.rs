@@ -1,0 +1,102 @@
+//! What must hold once every client has gone: no lock held, every tree whole and usable, and every
+//! block accounted for.
+
+use farleaf::AsyncClient;
+use farleaf::sim::Tuning;
+use farleaf_fabric::sim::{Chaos, Pace};
+use fastrand::Rng;
+
+use crate::journal::ScanPlan;
+use crate::run::Run;
+use crate::scenario::PATIENCE;
+use crate::trees::{self, OTHER_TREES};
+
+/// The auditor's number in histories.
+const AUDITOR: u32 = 99;
+
+pub fn tuning() -> Tuning {
+    Tuning { tiny: true, timeout: PATIENCE, ..Tuning::default() }
+}
+
+/// A patient client, in a process of its own.
+pub async fn connect(run: &Run) -> AsyncClient {
+    farleaf::sim::connect(run.cluster.host(), tuning()).await.expect("connecting with no fault")
+}
+
+pub async fn audit(run: &Run, rng: &mut Rng) {
+    let Chaos { longest_stall_ns, .. } = run.scenario.chaos;
+    let gentle =
+        Chaos { tear: 0, shred: 0, instant: 900, stall: 0, stall_within: 0, longest_stall_ns };
+    run.cluster.sim.set_pace(Pace::Chaos(gentle));
+    for server in &run.cluster.servers {
+        server.await_no_sessions().await;
+    }
+    let tidy = run.is_tidy();
+    if tidy {
+        for server in &run.cluster.servers {
+            assert_eq!(server.lock_holders(), [], "locks were left held on {}", server.address);
+        }
+    }
+    // Using a tree repairs it, so half the runs sweep it as the faults left it.
+    if rng.bool() {
+        sweep(run, tidy).await;
+        exercise(run, rng).await;
+    } else {
+        exercise(run, rng).await;
+        sweep(run, tidy).await;
+        let client = connect(run).await;
+        inspect(run, &client).await;
+        client.close().await;
+    }
+}
+
+/// Checks the structure of each tree, and reads all of it into the history.
+async fn inspect(run: &Run, client: &AsyncClient) {
+    trees::list(run, client, AUDITOR).await.expect("listing the trees");
+    for name in OTHER_TREES {
+        if let Some(tree) = client.find_tree(name).await.expect("finding a tree") {
+            let report = tree.check().await.expect("checking a tree");
+            assert!(report.ok(), "check of {name}: {:?}", report.problems);
+            trees::read_back(run, client, AUDITOR, name).await.expect("reading a tree");
+        }
+    }
+    let tree = trees::open_main(run, client, AUDITOR).await.expect("opening the tree");
+    let report = tree.check().await.expect("checking the tree");
+    assert!(report.ok(), "check: {:?}", report.problems);
+    let scanned = run.main.witness(&tree, AUDITOR).scan(ScanPlan::EVERYTHING).await;
+    assert_eq!(scanned.expect("the last scan") as u64, report.keys, "a scan and check disagree");
+}
+
+/// Reads and writes every key, which meets each lock and frozen node that the dead left.
+async fn exercise(run: &Run, rng: &mut Rng) {
+    let client = connect(run).await;
+    inspect(run, &client).await;
+    let tree = trees::open_main(run, &client, AUDITOR).await.expect("opening the tree");
+    let tree = run.main.witness(&tree, AUDITOR);
+    for key in &run.keys {
+        tree.get(key).await.expect("a get after the faults");
+        let written = if rng.u8(..4) == 0 {
+            tree.put(key, &run.fresh_value(rng)).await
+        } else {
+            tree.delete(key).await
+        };
+        written.expect("a write after the faults");
+    }
+    client.close().await;
+}
+
+async fn sweep(run: &Run, tidy: bool) {
+    let sizes = || run.cluster.servers.iter().flat_map(|server| server.block_sizes());
+    let client = connect(run).await;
+    let mut before: Vec<u32> = sizes().collect();
+    let report = client.gc().await.expect("the last gc");
+    client.close().await;
+    if tidy && report.blocks_freed > 0 {
+        for kept in sizes() {
+            before.iter().position(|&size| size == kept).map(|at| before.swap_remove(at));
+        }
+        panic!("blocks were lost though no session was: their sizes are {before:?}");
+    }
+    let used_bytes: u64 = sizes().map(u64::from).sum();
+    assert_eq!(used_bytes, report.bytes_used, "after gc, the pools and the trees disagree");
+}

@@ -1,0 +1,229 @@
+//! One seed's run: clients come, work, suffer and go, and then the cluster is audited.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use farleaf::{AsyncClient, Error, TreeOptions};
+use farleaf_fabric::BoxFuture;
+use farleaf_fabric::sim::{Mishap, Pace, Process, Simulation};
+use fastrand::Rng;
+use futures_util::future::{OptionFuture, join_all};
+use parking_lot::Mutex;
+
+use crate::faults::{Call, LONGEST_FAULT};
+use crate::host::{Ambush, Cluster, SimHost};
+use crate::journal::Journal;
+use crate::keys::{draw_keys, draw_value};
+use crate::scenario::{PATIENCE, Scenario};
+use crate::server::Server;
+use crate::worker::Worker;
+use crate::{audit, trees};
+
+/// The tree that most of the work goes to.
+pub const MAIN_TREE: &str = "main";
+const POOL_BYTES: u64 = 768 << 10;
+/// About a hundred times what a run takes.
+const MAX_STEPS: u64 = 1_000_000;
+
+pub struct Run {
+    pub scenario: Scenario,
+    pub cluster: Arc<Cluster>,
+    pub keys: Vec<Vec<u8>>,
+    pub main: Journal,
+    /// Has a key for each tree's name.
+    pub catalog: Journal,
+    /// Runs what no fault may stop.
+    pub fate: Process,
+    actions_begun: AtomicU32,
+    serial: AtomicU32,
+    pub hosts: Mutex<Vec<Arc<SimHost>>>,
+    swept: AtomicBool,
+    /// Completes when the client that was sent to sweep has gone.
+    collector: Mutex<Option<BoxFuture<()>>>,
+}
+
+/// Plays one seed, and panics if anything is wrong. Gives a hash of all that happened.
+pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
+    let mut rng = Rng::with_seed(seed << 1 | u64::from(with_faults));
+    let scenario = Scenario::draw(&mut rng, with_faults);
+    if verbose {
+        println!("{scenario:#?}");
+    }
+    let simulation = Simulation::new(rng.u64(..), Pace::Chaos(scenario.chaos));
+    let sim = simulation.handle();
+    let start = |node| Server::start(&sim, node, POOL_BYTES, scenario.geometry);
+    let run = Arc::new(Run {
+        cluster: Cluster::new(sim.clone(), (0..scenario.servers).map(start).collect()),
+        keys: draw_keys(&mut rng, scenario.key_style, scenario.key_count),
+        main: Journal::default(),
+        catalog: Journal::default(),
+        fate: sim.process(),
+        actions_begun: 0.into(),
+        serial: 0.into(),
+        hosts: Mutex::default(),
+        swept: false.into(),
+        collector: Mutex::default(),
+        scenario,
+    });
+    let ended = simulation.run(MAX_STEPS, async {
+        run.prepare(&mut rng).await;
+        join_all((0..run.scenario.clients).map(|_| run.keep_a_client(rng.fork()))).await;
+        run.calm_down().await;
+        let collector = run.collector.lock().take();
+        OptionFuture::from(collector).await;
+        audit::audit(&run, &mut rng).await;
+    });
+    // Writes still in flight enter the history as their tasks are dropped.
+    drop(simulation);
+    ended.unwrap_or_else(|stuck| panic!("{stuck}"));
+
+    let mut hasher = DefaultHasher::new();
+    sim.trace().hash(&mut hasher);
+    for (name, journal) in [("tree", &run.main), ("catalog", &run.catalog)] {
+        let history = journal.take_history();
+        history.hash(&mut hasher);
+        history.check().unwrap_or_else(|violation| panic!("in the {name}, {violation}"));
+    }
+    hasher.finish()
+}
+
+impl Run {
+    pub fn options(&self) -> TreeOptions {
+        TreeOptions::new().slot_bytes(self.scenario.slot_bytes)
+    }
+
+    /// A number that this run has not used.
+    pub fn serial(&self) -> u16 {
+        self.serial.fetch_add(1, Relaxed) as u16
+    }
+
+    pub fn fresh_value(&self, rng: &mut Rng) -> Vec<u8> {
+        draw_value(rng, self.serial(), self.scenario.long_value_percent)
+    }
+
+    /// How many actions came before this one, unless the run has had them all.
+    pub fn next_action(&self) -> Option<u32> {
+        let number = self.actions_begun.fetch_add(1, Relaxed);
+        if number == self.scenario.actions / 2 {
+            self.cluster.listed.store(self.cluster.servers.len(), Relaxed);
+        }
+        (number < self.scenario.actions).then_some(number)
+    }
+
+    /// Fails the run on an error that no fault excuses.
+    #[track_caller]
+    pub fn judge<T>(&self, call: Call, result: Result<T, Error>) -> Option<T> {
+        let is_excused =
+            |error: &Error| self.scenario.faults.iter().any(|fault| fault.excuses(error, call));
+        match result {
+            Err(error) if !is_excused(&error) => panic!("no fault excuses {error:?}"),
+            result => result.ok(),
+        }
+    }
+
+    /// Whether the run has no fault that may leave a lock or a block behind.
+    pub fn is_tidy(&self) -> bool {
+        !self.scenario.faults.iter().any(|fault| fault.ends_sessions())
+    }
+
+    /// True once only: a run has at most one sweep before its audit.
+    pub fn is_first_sweep(&self) -> bool {
+        !self.swept.swap(true, Relaxed)
+    }
+
+    /// Starts a client that does nothing but sweep.
+    pub fn send_collector(self: &Arc<Self>, delay: Duration) {
+        let (run, host) = (self.clone(), self.cluster.host());
+        let gone = host.clone().task(async move {
+            run.cluster.sim.sleep(delay).await;
+            let connected = farleaf::sim::connect(host, audit::tuning()).await;
+            if let Some(client) = run.judge(Call::Allocates, connected) {
+                run.sweep(&client).await;
+                client.close().await;
+            }
+        });
+        *self.collector.lock() = Some(Box::pin(gone));
+    }
+
+    pub async fn sweep(&self, client: &AsyncClient) {
+        match client.gc().await {
+            Ok(report) => assert!(report.blocks_freed == 0 || !self.is_tidy(), "blocks were lost"),
+            Err(Error::Refused { reason, .. }) if reason.contains("connected to") => {}
+            Err(error) => drop(self.judge::<()>(Call::Loads, Err(error))),
+        }
+    }
+
+    async fn prepare(&self, rng: &mut Rng) {
+        let Scenario { late_server, servers, preloaded, triggers, ref faults, .. } = self.scenario;
+        if late_server && servers > 1 {
+            self.cluster.listed.store(usize::from(servers) - 1, Relaxed);
+        }
+        if preloaded {
+            let client = audit::connect(self).await;
+            trees::preload(self, &client, rng).await;
+            client.close().await;
+        }
+        let stalls = [20, 100, 400].map(|micros| Mishap::Stall(Duration::from_micros(micros)));
+        let mut mishaps: Vec<_> = faults.iter().filter_map(|fault| fault.mishap()).collect();
+        mishaps.extend(stalls);
+        *self.cluster.ambush.lock() = Some(Ambush { triggers, mishaps });
+    }
+
+    /// Starts a client, and another in its place whenever it dies or leaves early.
+    async fn keep_a_client(self: &Arc<Self>, mut rng: Rng) {
+        while self.actions_begun.load(Relaxed) < self.scenario.actions {
+            let host = self.cluster.host();
+            let mut hosts = self.hosts.lock();
+            let life = self.clone().live(hosts.len() as u32, host.clone(), rng.fork());
+            hosts.push(host.clone());
+            drop(hosts);
+            host.task(life).await;
+            // A process that exits takes its background tasks with it.
+            host.process.kill();
+        }
+    }
+
+    async fn live(self: Arc<Self>, number: u32, host: Arc<SimHost>, mut rng: Rng) {
+        let tuning = self.scenario.draw_tuning(&mut rng);
+        let connected = farleaf::sim::connect(host.clone(), tuning).await;
+        let Some(client) = self.judge(Call::Allocates, connected) else {
+            return self.sit_out().await;
+        };
+        let worker = |rng: &mut Rng| Worker::start(&self, number, &host, &client, rng.fork());
+        let tasks = (0..self.scenario.tasks_per_client).map(|_| host.task(worker(&mut rng).work()));
+        join_all(tasks.collect::<Vec<_>>()).await;
+
+        if tuning.timeout == PATIENCE {
+            self.calm_down().await;
+            self.prove_usable(&client, number, &mut rng).await;
+        }
+        client.close().await;
+    }
+
+    /// Uses up an action, so that a client that cannot start does not hold the run up for ever.
+    pub async fn sit_out(&self) {
+        self.next_action();
+        self.cluster.sim.sleep(Duration::from_micros(100)).await;
+    }
+
+    /// A client that lived through the faults works once they are over, with no error.
+    async fn prove_usable(&self, client: &AsyncClient, number: u32, rng: &mut Rng) {
+        let tree = trees::open_main(self, client, number).await.expect("opening after the faults");
+        let tree = self.main.witness(&tree, number);
+        let key = &self.keys[rng.usize(..self.keys.len())];
+        tree.put(key, &self.fresh_value(rng)).await.expect("a put after the faults");
+        tree.get(key).await.expect("a get after the faults");
+    }
+
+    /// Starts no more faults, and waits for the last to end.
+    async fn calm_down(&self) {
+        *self.cluster.ambush.lock() = None;
+        self.hosts.lock().iter().for_each(|host| host.process.set_fuse(None));
+        if !self.scenario.faults.is_empty() {
+            self.cluster.sim.sleep(LONGEST_FAULT).await;
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! All that a seed settles before its run begins.
+//!
+//! Each setting is drawn from a few far-apart values, and most features are left out of most runs:
+//! a rare interleaving is likelier in a run that does little else.
+
+use std::time::Duration;
+
+use farleaf::sim::Tuning;
+use farleaf_common::probe::Mark;
+use farleaf_fabric::sim::Chaos;
+use fastrand::Rng;
+use memory_server::pool::Geometry;
+
+use crate::faults::Fault;
+use crate::keys::KeyStyle;
+
+/// Far longer than any stall, so that only a hang reaches it.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a worker can do.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Get,
+    /// A put or a delete, as the phase has it.
+    Write,
+    Swap,
+    GetMany,
+    PutMany,
+    Scan,
+    /// Creates, loads, replaces, uses or drops one of the other trees.
+    Manage,
+    /// Opens the main tree afresh.
+    Reopen,
+}
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub chaos: Chaos,
+    pub servers: u16,
+    /// Whether the last server is first listed half-way through.
+    pub late_server: bool,
+    pub geometry: Geometry,
+    pub clients: usize,
+    pub tasks_per_client: usize,
+    pub key_style: KeyStyle,
+    pub key_count: usize,
+    pub slot_bytes: usize,
+    pub long_value_percent: u8,
+    /// Whether the main tree starts as a bulk load.
+    pub preloaded: bool,
+    /// Whether another client asks for a sweep part-way, which must wait until all have left.
+    pub collector: bool,
+    pub actions: u32,
+    pub weights: Vec<(Action, u32)>,
+    /// How many actions a phase of growing or shrinking lasts.
+    pub phase_actions: u32,
+    /// How often a write goes against its phase.
+    pub contrary_percent: u8,
+    /// How far from the moving focus a key may be.
+    pub spread: usize,
+    /// How often a future is dropped before it completes.
+    pub cancel_percent: u8,
+    /// A client that takes one of these rare paths may be stalled, or hit by a fault, just after.
+    pub triggers: [Mark; 3],
+    pub faults: Vec<Fault>,
+    /// The chance, out of 1000, of a fault before each action.
+    pub fault_per_mille: u32,
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, values: &[T]) -> T {
+    values[rng.usize(..values.len())]
+}
+
+impl Scenario {
+    pub fn draw(rng: &mut Rng, with_faults: bool) -> Self {
+        let key_count = pick(rng, &[4, 6, 8, 12, 12, 20, 20, 36, 36, 70]);
+        let weights = [
+            (Action::Get, &[5, 30, 80][..]),
+            (Action::Write, &[100]),
+            (Action::Swap, &[0, 0, 10, 50]),
+            (Action::GetMany, &[0, 0, 5]),
+            (Action::PutMany, &[0, 0, 3]),
+            (Action::Scan, &[0, 3, 15]),
+            (Action::Manage, &[0, 0, 0, 0, 0, 15]),
+            (Action::Reopen, &[0, 0, 0, 2]),
+        ];
+        let mut faults = Vec::new();
+        while with_faults && faults.is_empty() {
+            faults.extend(Fault::ALL.into_iter().filter(|_| rng.u8(..3) == 0));
+        }
+        Self {
+            chaos: Chaos::draw(rng),
+            servers: pick(rng, &[1, 1, 2, 2, 3]),
+            late_server: rng.u8(..8) == 0,
+            geometry: Geometry {
+                page_bytes: pick(rng, &[256, 1024]),
+                lock_count: pick(rng, &[1, 2, 4, 16, 64]),
+                log_slots: pick(rng, &[1, 2]),
+                max_sessions: 12,
+            },
+            clients: pick(rng, &[1, 2, 2, 3, 3, 4, 6]),
+            tasks_per_client: pick(rng, &[1, 1, 2, 3, 4]),
+            key_style: pick(
+                rng,
+                &[
+                    KeyStyle::Short,
+                    KeyStyle::Short,
+                    KeyStyle::Long,
+                    KeyStyle::Awkward,
+                    KeyStyle::Mixed,
+                ],
+            ),
+            key_count,
+            slot_bytes: pick(rng, &[16, 16, 16, 32, 80]),
+            long_value_percent: pick(rng, &[0, 0, 20, 90]),
+            preloaded: rng.u8(..4) == 0,
+            collector: rng.u8(..8) == 0,
+            actions: 300 + 3 * key_count as u32,
+            weights: weights.map(|(action, weights)| (action, pick(rng, weights))).into(),
+            phase_actions: key_count as u32 * pick(rng, &[2, 3, 5]),
+            contrary_percent: pick(rng, &[0, 5, 25]),
+            spread: pick(rng, &[1, 2, 4, key_count]),
+            cancel_percent: pick(rng, &[0, 0, 0, 3, 20]),
+            triggers: std::array::from_fn(|_| pick(rng, Mark::ALL)),
+            faults,
+            fault_per_mille: pick(rng, &[5, 20, 60]),
+        }
+    }
+
+    /// The settings of one client.
+    pub fn draw_tuning(&self, rng: &mut Rng) -> Tuning {
+        let impatient = self.faults.contains(&Fault::Impatience) && rng.bool();
+        let mut usually = || rng.u8(..5) > 0;
+        Tuning {
+            local_queues: usually(),
+            combining: usually(),
+            hand_over: usually(),
+            shared_reads: usually(),
+            cache_bytes: pick(rng, &[0, 600, 1 << 20, 1 << 20, 1 << 20]),
+            timeout: if impatient { Duration::from_micros(rng.u64(30..2000)) } else { PATIENCE },
+            tiny: true,
+            upkeep_period: Duration::from_micros(pick(rng, &[150, 2000, 100_000, 100_000])),
+            // Small batches and leases get a freed block back into use while it is still named.
+            free_batch_blocks: pick(rng, &[1, 1, 1, 4, 1024]),
+            max_lease_blocks: pick(rng, &[1, 2, 2, 4096]),
+            ..Tuning::default()
+        }
+    }
+}

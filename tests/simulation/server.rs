@@ -1,0 +1,235 @@
+//! The shipped server core, behind simulated control connections.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farleaf_common::control::{FabricKind, Reply, Request, ServerInfo};
+use farleaf_common::ids::{NodeId, PoolId, SessionId};
+use farleaf_fabric::memory::Memory;
+use farleaf_fabric::sim::{Link, Process, ServerId, Sim, Target};
+use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded};
+use futures_util::FutureExt;
+use futures_util::future::{Either, Shared, select};
+use memory_server::pool::{Geometry, Identity, Pool};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+
+type Call = (Request, oneshot::Sender<Reply>);
+
+pub struct Server {
+    pub address: String,
+    sim: Sim,
+    /// Runs the sessions' tasks. It outlives every crash.
+    process: Process,
+    id: ServerId,
+    target: Target,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// `None` while the server is down.
+    pool: Option<Pool>,
+    /// The sessions whose verbs may still land.
+    unfenced: BTreeMap<SessionId, Link>,
+    crashes: u32,
+    full: bool,
+}
+
+impl Server {
+    pub fn start(sim: &Sim, node: u16, pool_bytes: u64, geometry: Geometry) -> Arc<Self> {
+        let memory = Arc::new(Memory::heap(pool_bytes));
+        let identity =
+            Identity { pool: PoolId(sim.random() | 1), node: NodeId(node), cluster: "sim".into() };
+        let pool = Pool::format(memory.clone(), geometry, identity).expect("a valid geometry");
+        let target = Target { memory, locks: pool.locks() };
+        let state = State { pool: Some(pool), unfenced: BTreeMap::new(), crashes: 0, full: false };
+        Arc::new(Self {
+            address: format!("node{node}:1"),
+            sim: sim.clone(),
+            process: sim.process(),
+            id: sim.server(target.clone()),
+            target,
+            state: Mutex::new(state),
+        })
+    }
+
+    pub fn info(&self) -> Result<ServerInfo, ConnectError> {
+        let info = self.state.lock().pool.as_ref().ok_or_else(|| self.down())?.info();
+        Ok(ServerInfo { address: self.address.clone(), fabrics: vec![FabricKind::Sim], ..info })
+    }
+
+    fn down(&self) -> ConnectError {
+        ConnectError::Unreachable(format!("{} is down", self.address))
+    }
+
+    /// How long one side takes to act on the other's end: from a closed socket to a lease.
+    fn lag(&self) -> Duration {
+        Duration::from_micros(1 << (self.sim.random() % 8))
+    }
+
+    pub async fn await_no_sessions(&self) {
+        while !self.info().is_ok_and(|info| info.sessions == 0) {
+            self.sim.sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    /// The sessions that the lock table names.
+    pub fn lock_holders(&self) -> Vec<SessionId> {
+        let Target { memory, locks } = &self.target;
+        let mut table = vec![0; 8 * locks.count as usize];
+        memory.read(locks.offset, &mut table).expect("the lock table is in the pool");
+        let words = table.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+        words.filter(|&word| word != 0).map(SessionId).collect()
+    }
+
+    /// The size of each block that is handed out.
+    pub fn block_sizes(&self) -> Vec<u32> {
+        self.state.lock().pool.iter().flat_map(Pool::blocks).map(|(_, size)| size).collect()
+    }
+
+    /// While `full`, every request for blocks gets the answer of a pool that has none.
+    pub fn set_full(&self, full: bool) {
+        self.state.lock().full = full;
+    }
+
+    /// Loses all that is not in the pool. Verbs that a NIC or a server thread runs stop with the
+    /// server, but with `shared_memory` they go on until each client notices.
+    pub fn crash(&self, shared_memory: bool) {
+        let mut state = self.state.lock();
+        state.pool = None;
+        state.crashes += 1;
+        if shared_memory {
+            for link in state.unfenced.values().cloned() {
+                let noticed = self.sim.sleep(self.lag());
+                self.process.spawn(Box::pin(noticed.map(move |()| link.close())));
+            }
+        } else {
+            std::mem::take(&mut state.unfenced).values().for_each(Link::fence);
+        }
+    }
+
+    /// Opens the pool again, adopting the sessions that can still write and finishing the rest.
+    pub fn restart(&self) {
+        let mut state = self.state.lock();
+        if state.pool.is_none() {
+            let mut pool = Pool::reopen(self.target.memory.clone()).expect("the pool reopens");
+            for session in pool.unfinished() {
+                if !state.unfenced.contains_key(&session) {
+                    pool.finish(session);
+                }
+            }
+            state.pool = Some(pool);
+        }
+    }
+
+    /// Opens a session for `client`, and gives the server's end of its link as well.
+    pub fn admit(self: &Arc<Self>, client: &Process) -> Result<(Connection, Link), ConnectError> {
+        let server = self.info()?;
+        let mut state = self.state.lock();
+        let grant = state.pool.as_mut().ok_or_else(|| self.down())?.open_session(None);
+        let grant = grant.map_err(|refusal| ConnectError::Unreachable(refusal.to_string()))?;
+        let link = client.link(self.id);
+        state.unfenced.insert(grant.session, link.clone());
+
+        let (calls, inbox) = mpsc::unbounded_channel();
+        let (finish, finished) = oneshot::channel();
+        let session = Session {
+            server: self.clone(),
+            id: grant.session,
+            link: link.clone(),
+            client: client.clone(),
+            crashes: state.crashes,
+        };
+        self.process.spawn(Box::pin(session.serve(inbox).map(|()| drop(finish))));
+        let (sim, finished) = (self.sim.clone(), finished.shared());
+        let control = Box::new(Line { sim, link: link.clone(), calls, finished });
+        Ok((Connection { server, grant, fabric: Box::new(link.clone()), control }, link))
+    }
+}
+
+/// The server's end of a control connection.
+struct Session {
+    server: Arc<Server>,
+    id: SessionId,
+    link: Link,
+    client: Process,
+    /// A session is served only by the run of the server that opened it.
+    crashes: u32,
+}
+
+impl Session {
+    async fn serve(self, mut inbox: mpsc::UnboundedReceiver<Call>) {
+        let sim = &self.server.sim;
+        let mut closed = pin!(self.link.closed());
+        // What was sent before the connection closed still arrives, unless the sender died.
+        while let Either::Left((Some((request, answer)), _)) =
+            select(pin!(inbox.recv()), closed.as_mut()).await
+        {
+            sim.sleep(sim.hop()).await;
+            let lost = self.client.is_dead() && sim.random().is_multiple_of(2);
+            let Some(reply) = (!lost).then(|| self.handle(request)).flatten() else { break };
+            // The caller need not wait for the answer.
+            let _ = answer.send(reply);
+        }
+        self.link.close();
+        drop(inbox);
+
+        sim.sleep(self.server.lag()).await;
+        self.link.fence();
+        sim.sleep(self.server.lag()).await;
+        let mut state = self.server.state.lock();
+        if let (Some(_), Some(pool)) = (state.unfenced.remove(&self.id), &mut state.pool) {
+            pool.finish(self.id);
+        }
+    }
+
+    fn handle(&self, mut request: Request) -> Option<Reply> {
+        let state = &mut *self.server.state.lock();
+        let pool = state.pool.as_mut().filter(|_| state.crashes == self.crashes)?;
+        if let (true, Request::Allocate { count, .. }) = (state.full, &mut request) {
+            *count = 0;
+        }
+        Some(pool.handle(self.id, request))
+    }
+}
+
+/// The client's end of a control connection.
+struct Line {
+    sim: Sim,
+    link: Link,
+    calls: mpsc::UnboundedSender<Call>,
+    finished: Shared<oneshot::Receiver<()>>,
+}
+
+impl Control for Line {
+    fn call(&self, request: Request) -> BoxFuture<Result<Reply, SessionEnded>> {
+        let (answer, reply) = oneshot::channel();
+        if self.is_open() {
+            // If the session has ended, `answer` is dropped and the future says so.
+            let _ = self.calls.send((request, answer));
+        }
+        let (sim, link) = (self.sim.clone(), self.link.clone());
+        Box::pin(async move {
+            let reply = reply.await.ok();
+            sim.sleep(sim.hop()).await;
+            reply.filter(|_| !link.is_closed()).ok_or_else(|| SessionEnded("link down".into()))
+        })
+    }
+
+    fn is_open(&self) -> bool {
+        !self.link.is_closed()
+    }
+
+    fn close(&self) -> BoxFuture<()> {
+        self.link.close();
+        Box::pin(self.finished.clone().map(drop))
+    }
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.link.close();
+    }
+}

@@ -1,0 +1,168 @@
+//! One task of one client, drawing action after action.
+//!
+//! All workers follow one focus, which sweeps across the keys once in each phase. Phases take turns
+//! to grow and to shrink the tree, so that nodes split and merge where everyone is working.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::time::Duration;
+
+use farleaf::{AsyncClient, AsyncTree};
+use fastrand::Rng;
+
+use crate::cancel::Cancel;
+use crate::faults::{Call, Fault};
+use crate::host::SimHost;
+use crate::journal::ScanPlan;
+use crate::run::Run;
+use crate::scenario::{Action, Scenario, pick};
+use crate::trees;
+
+pub struct Worker {
+    run: Arc<Run>,
+    number: u32,
+    host: Arc<SimHost>,
+    client: AsyncClient,
+    rng: Rng,
+    tree: Option<AsyncTree>,
+}
+
+impl Worker {
+    pub fn start(
+        run: &Arc<Run>,
+        number: u32,
+        host: &Arc<SimHost>,
+        client: &AsyncClient,
+        rng: Rng,
+    ) -> Self {
+        Self {
+            run: run.clone(),
+            number,
+            host: host.clone(),
+            client: client.clone(),
+            rng,
+            tree: None,
+        }
+    }
+
+    pub async fn work(mut self) {
+        let run = self.run.clone();
+        let Scenario { ref faults, fault_per_mille, cancel_percent, .. } = run.scenario;
+        while let Some(turn) = run.next_action() {
+            if !faults.is_empty() && self.rng.u32(..1000) < fault_per_mille {
+                match pick(&mut self.rng, faults) {
+                    Fault::OwnSweep if run.is_first_sweep() => run.sweep(&self.client).await,
+                    fault => fault.strike(&mut self.rng, &run, &self.host),
+                }
+            }
+            if run.scenario.collector && turn == run.scenario.actions / 3 && run.is_first_sweep() {
+                run.send_collector(Duration::ZERO);
+            }
+            let action = self.draw_action();
+            if self.rng.u8(..100) < cancel_percent {
+                Cancel::draw(&mut self.rng).run(&run.cluster.sim, self.act(action, turn)).await;
+            } else {
+                self.act(action, turn).await;
+            }
+        }
+    }
+
+    fn draw_action(&mut self) -> Action {
+        let weights = &self.run.scenario.weights;
+        let mut roll = self.rng.u32(..weights.iter().map(|(_, weight)| weight).sum::<u32>());
+        for &(action, weight) in weights {
+            if roll < weight {
+                return action;
+            }
+            roll -= weight;
+        }
+        unreachable!("the roll is below the sum of the weights")
+    }
+
+    async fn act(&mut self, action: Action, turn: u32) {
+        let Self { run, number, client, rng, .. } = self;
+        let (Some(tree), false) = (&self.tree, matches!(action, Action::Reopen)) else {
+            let opened = trees::open_main(run, client, *number).await;
+            self.tree = run.judge(Call::Allocates, opened);
+            return;
+        };
+        let tree = run.main.witness(tree, *number);
+        let focus = Focus::at(run, turn);
+        let (key, inserting) = (focus.key(rng), focus.is_inserting(rng));
+        match action {
+            Action::Get => drop(run.judge(Call::Reads, tree.get(key).await)),
+            Action::Write if inserting => {
+                run.judge(Call::Allocates, tree.put(key, &run.fresh_value(rng)).await);
+            }
+            Action::Write => drop(run.judge(Call::Removes, tree.delete(key).await)),
+            Action::Swap => {
+                let seen = if rng.u8(..4) == 0 { Ok(None) } else { tree.get(key).await };
+                let old = run.judge(Call::Reads, seen).flatten();
+                let new = inserting.then(|| run.fresh_value(rng));
+                let call = if inserting { Call::Allocates } else { Call::Removes };
+                run.judge(call, tree.swap(key, old.as_deref(), new.as_deref()).await);
+            }
+            Action::GetMany => {
+                let keys: Vec<_> = (0..rng.usize(..8)).map(|_| focus.key(rng)).collect();
+                run.judge(Call::Reads, tree.get_many(&keys).await);
+            }
+            Action::PutMany => {
+                let count = rng.usize(..6);
+                let entries: Vec<_> =
+                    (0..count).map(|_| (focus.key(rng), run.fresh_value(rng))).collect();
+                run.judge(Call::Allocates, tree.put_many(&entries).await);
+            }
+            Action::Scan => drop(run.judge(Call::Reads, tree.scan(focus.scan(rng)).await)),
+            Action::Manage => trees::manage(run, client, *number, rng).await,
+            Action::Reopen => unreachable!("handled above"),
+        }
+    }
+}
+
+/// Where the work is at one moment.
+struct Focus<'a> {
+    run: &'a Run,
+    position: usize,
+    growing: bool,
+}
+
+impl<'a> Focus<'a> {
+    fn at(run: &'a Run, turn: u32) -> Self {
+        let length = run.scenario.phase_actions;
+        let phase = turn / length + u32::from(run.scenario.preloaded);
+        let passed = (turn % length) as usize * run.keys.len() / length as usize;
+        // Each of growing and shrinking goes both ways, and follows each way of the other.
+        let ascending = [true, true, true, false, false, true, false, false][phase as usize % 8];
+        let position = if ascending { passed } else { run.keys.len() - 1 - passed };
+        Self { run, position, growing: phase.is_multiple_of(2) }
+    }
+
+    fn key(&self, rng: &mut Rng) -> &'a [u8] {
+        let (keys, spread) = (&self.run.keys, self.run.scenario.spread);
+        &keys[rng.usize(
+            self.position.saturating_sub(spread)..keys.len().min(self.position + spread + 1),
+        )]
+    }
+
+    fn is_inserting(&self, rng: &mut Rng) -> bool {
+        self.growing != (rng.u8(..100) < self.run.scenario.contrary_percent)
+    }
+
+    fn scan(&self, rng: &mut Rng) -> ScanPlan {
+        let mut ends = [self.key(rng), self.key(rng)];
+        if rng.u8(..16) > 0 {
+            ends.sort();
+        }
+        let [low, high] = ends.map(|key| match rng.u8(..3) {
+            0 => Bound::Unbounded,
+            1 => Bound::Included(key.to_vec()),
+            _ => Bound::Excluded(key.to_vec()),
+        });
+        ScanPlan {
+            range: (low, high),
+            reverse: rng.bool(),
+            keys_only: rng.u8(..4) == 0,
+            limit: pick(rng, &[None, None, Some(1), Some(5), Some(12)]),
+        }
+    }
+}
