@@ -209,3 +209,17 @@ fn the_metrics_port_answers_only_what_it_knows() {
     assert!(server.http_get("/metrics?x=1").contains("# TYPE farleaf_replays_total counter\n"));
     assert_eq!(server.metric("pool_bytes"), 64 << 20);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn as_root_another_user_cannot_map_the_pool_and_gets_tcp_instead() {
+    let children = support::children(|arguments| {
+        support::become_nobody();
+        let url = format!("farleaf://{}", arguments[0]);
+        let insisting = support::host(&format!("{url}?fabric=shm"));
+        assert_refused(block_on(insisting.connect(arguments[0])).map(drop), "only user 0 may map");
+        println!("{}", RawSession::open(&url).connection.fabric.kind());
+    });
+    let server = ServerProcess::start(&["--fabric", "shm,tcp"]);
+    assert_eq!(children.spawn(&[&server.address]).succeed(), ["tcp"]);
+}

@@ -7,12 +7,16 @@ mod access;
 #[path = "../conformance/mod.rs"]
 mod conformance;
 mod costs;
+mod crashes;
+mod fabric;
 mod fabric;
 mod linearizability;
+mod membership;
 mod no_rdma;
 mod ordered_map;
 mod pool_file;
 mod reclaim;
 mod rendezvous;
+mod server_loss;
 mod sessions;
 mod support;

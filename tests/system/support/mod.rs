@@ -5,6 +5,7 @@ mod memcached;
 mod process;
 mod raw;
 mod server;
+mod workload;
 
 use std::time::{Duration, Instant};
 
@@ -13,9 +14,10 @@ use memory_server::{FabricKind, LocalCluster, Server};
 
 pub use child::{Children, children};
 pub use memcached::Memcached;
-pub use process::{Process, binary, under};
+pub use process::{Process, become_nobody, binary, under};
 pub use raw::RawSession;
-pub use server::ServerProcess;
+pub use server::{ServerProcess, url_of};
+pub use workload::{Workload, patient_client};
 
 /// How long any one step may take before the test counts as hung.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -99,8 +99,12 @@ impl Process {
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    pub fn signal(&mut self, signal: libc::c_int) {
+    pub fn assert_running(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "it has ended: {}", self.stderr());
+    }
+
+    pub fn signal(&mut self, signal: libc::c_int) {
+        self.assert_running();
         // SAFETY: the child has not been reaped, so the pid is still its own.
         assert_eq!(unsafe { libc::kill(self.pid() as libc::pid_t, signal) }, 0);
     }
@@ -171,4 +175,10 @@ fn spawn_tied(mut command: Command) -> io::Result<Child> {
     let (sender, child) = mpsc::channel();
     PARENT.send((command, sender)).unwrap();
     child.recv().unwrap()
+}
+
+/// Gives up root for a user who owns nothing.
+pub fn become_nobody() {
+    // SAFETY: `setuid` has no preconditions.
+    assert_eq!(unsafe { libc::setuid(65534) }, 0, "this test needs root");
 }

@@ -83,3 +83,9 @@ impl ServerProcess {
         value.expect(&metrics).parse().unwrap()
     }
 }
+
+/// The URL that names all of `servers`.
+pub fn url_of<'a>(servers: impl IntoIterator<Item = &'a ServerProcess>) -> String {
+    let addresses = Vec::from_iter(servers.into_iter().map(|server| server.address.as_str()));
+    format!("farleaf://{}", addresses.join(","))
+}

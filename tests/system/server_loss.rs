@@ -1,0 +1,101 @@
+//! A server that is down or comes back empty gives errors that name it, and never a wrong answer.
+
+use std::time::Duration;
+
+use farleaf::{Client, Error, Tree, TreeOptions};
+
+use crate::support::{ServerProcess, eventually, patient_client, scaled, url_of};
+
+fn entries() -> impl Iterator<Item = ([u8; 8], Vec<u8>)> {
+    let value = |n: u64| n.to_le_bytes().repeat(if n.is_multiple_of(10) { 20 } else { 1 });
+    (0..scaled(20_000).max(2000) as u64).map(move |n| (n.to_be_bytes(), value(n)))
+}
+
+/// Two servers, and a tree that has nodes on both.
+fn two_servers() -> ([ServerProcess; 2], Client, Tree) {
+    let servers = ["0", "1"].map(|id| ServerProcess::start(&["--id", id]));
+    let client =
+        Client::builder().timeout(Duration::from_secs(2)).connect(url_of(&servers)).unwrap();
+    let tree = client.open_tree("t").unwrap();
+    tree.put_many(&Vec::from_iter(entries())).unwrap();
+    assert_eq!(Vec::from_iter(tree.check().unwrap().bytes_by_node.into_keys()), [0, 1]);
+    (servers, client, tree)
+}
+
+/// The errors from getting each key. Every get that succeeds is right.
+fn failed_gets(tree: &Tree) -> impl Iterator<Item = ([u8; 8], Error)> {
+    entries().step_by(7).filter_map(|(key, value)| {
+        let got = tree.get(key).map(|found| assert_eq!(found.as_deref(), Some(&value[..])));
+        Some((key, got.err()?))
+    })
+}
+
+#[test]
+fn a_server_that_is_down_is_named_and_one_that_comes_back_empty_is_data_lost() {
+    let (mut servers, client, tree) = two_servers();
+    servers[1].process.kill();
+    let mut failed = None;
+    eventually("a get fails", || {
+        failed = failed_gets(&tree).next();
+        failed.is_some()
+    });
+    let (key, error) = failed.unwrap();
+    assert!(matches!(error, Error::Unavailable { node: 1, .. }), "{error}");
+    assert!(error.to_string().contains(&servers[1].address), "{error}");
+    let status = client.status().unwrap();
+    assert!(status[0].error.is_none() && status[1].error.is_some(), "{status:?}");
+
+    servers[1].restart();
+    eventually("the loss shows", || matches!(tree.get(key), Err(Error::DataLost { .. })));
+    let newcomer = patient_client(&url_of(&servers));
+    for tree in [tree.clone(), newcomer.open_tree("t").unwrap()] {
+        let errors = Vec::from_iter(failed_gets(&tree).map(|(_, error)| error));
+        assert!(!errors.is_empty());
+        for error in errors.into_iter().chain([tree.iter().find_map(Result::err).unwrap()]) {
+            assert!(matches!(error, Error::DataLost { node: 1, .. }), "{error}");
+        }
+        assert!(!tree.check().is_ok_and(|report| report.ok()));
+    }
+
+    assert!(newcomer.drop_tree("t").unwrap());
+    let restored = newcomer.bulk_load("t", TreeOptions::new(), entries()).unwrap();
+    assert!(restored.check().unwrap().ok());
+    assert_eq!(failed_gets(&client.open_tree("t").unwrap()).count(), 0);
+    drop((client, tree));
+    eventually("gc runs alone", || newcomer.gc().is_ok());
+    assert_eq!(failed_gets(&restored).count(), 0);
+}
+
+#[test]
+fn a_frozen_tcp_server_is_named_by_the_deadline_and_used_again_when_it_thaws() {
+    let mut server = ServerProcess::start(&["--fabric", "tcp"]);
+    let client = Client::builder().timeout(Duration::from_secs(1)).connect(server.url()).unwrap();
+    let tree = client.open_tree("t").unwrap();
+    tree.put("key", "old").unwrap();
+    server.process.freeze();
+    let error = tree.put("key", "new").unwrap_err();
+    assert!(matches!(error, Error::Unavailable { node: 0, .. }), "{error}");
+    server.process.thaw();
+    eventually("it answers", || tree.get("key").is_ok_and(|value| &*value.unwrap() == b"old"));
+    eventually("its lock comes free", || tree.put("key", "new").is_ok());
+}
+
+#[test]
+fn losing_node_0_loses_the_cluster_and_says_so() {
+    let (mut servers, _client, tree) = two_servers();
+    servers[0].process.kill();
+    servers[0].restart();
+    eventually("the loss shows", || {
+        failed_gets(&tree).any(|(_, error)| matches!(error, Error::DataLost { node: 0, .. }))
+    });
+    // The other server still holds pieces of trees that the new catalog knows nothing of.
+    let error = Client::connect(url_of(&servers)).err().expect("the old pool was taken in");
+    assert!(error.to_string().contains("node 1"), "{error}");
+
+    servers[1].process.kill();
+    servers[1].restart();
+    let newcomer = patient_client(&url_of(&servers));
+    assert_eq!(newcomer.list_trees().unwrap(), [""; 0]);
+    let restored = newcomer.bulk_load("t", TreeOptions::new(), entries()).unwrap();
+    assert_eq!(failed_gets(&restored).count(), 0);
+}
