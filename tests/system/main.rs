@@ -9,7 +9,6 @@ mod conformance;
 mod costs;
 mod crashes;
 mod fabric;
-mod fabric;
 mod linearizability;
 mod membership;
 mod no_rdma;
