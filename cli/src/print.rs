@@ -63,7 +63,11 @@ impl<W: Write> Printer<W> {
         let keys_only = held.first().is_some_and(|(_, value)| value.is_none());
         let options = read::Options { forms: self.forms, keys_only, ..Default::default() };
         Reader::open(&self.text[..], Path::new("-"), &options).is_ok_and(|mut reader| {
-            held.iter().all(|_| reader.next(&mut Entry::default()).is_ok_and(|found| found))
+            let mut entry = Entry::default();
+            held.iter().all(|(key, _)| {
+                reader.next(&mut entry).is_ok_and(|found| found)
+                    && self.forms.parse_key(key).is_ok_and(|key| *key == *entry.key)
+            })
         })
     }
 }
@@ -142,6 +146,7 @@ mod tests {
     #[test]
     fn rows_that_load_would_pass_over_are_marked() {
         assert_eq!(tsv(&[("key", "value"), ("pear", "1")]), "$'key'\tvalue\npear\t1\n");
+        assert_eq!(tsv(&[("[1,", "2]")]), "$'[1,'\t2]\n");
         assert_eq!(tsv(&[("", "")]), "$''\t\n");
         assert_eq!(tsv(&[("a", "\"b\"")]), "a\t$'\"b\"'\n");
     }

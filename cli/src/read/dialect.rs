@@ -86,17 +86,24 @@ fn is_json(sample: &Sample, named: Option<Format>, options: &Options) -> bool {
     if named == Some(Format::Jsonl) {
         return true;
     }
+    let is_valid = |line: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
     let opens = |line: &[u8]| {
         let (bracket, rest) = line.trim_ascii().split_first()?;
         Some(match (bracket, rest.trim_ascii().first()) {
             (b'{' | b'[', None | Some(b'"')) | (b'[', Some(b'{' | b'[')) => true,
-            (b'[', _) => serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok(),
+            (b'[', _) => is_valid(line),
             _ => false,
         })
     };
+    // A tab may be the space between JSON members, where it leaves neither side a whole value.
+    let is_spaced_with_tabs = |line: &[u8]| {
+        line.trim_ascii().contains(&b'\t') && opens(line) == Some(true) && is_valid(line)
+    };
+    let is_tsv = sample.texts().all(|line| line.contains(&b'\t'))
+        && !sample.texts().next().is_some_and(is_spaced_with_tabs);
     // The second line counts too, so that a title above JSON is reported as such.
     !options.is_key_list()
-        && !sample.texts().all(|line| line.contains(&b'\t'))
+        && !is_tsv
         && sample.texts().take(2).any(|line| opens(line) == Some(true))
 }
 
@@ -158,7 +165,7 @@ fn find_delimiter(sample: &Sample, format: Option<Format>) -> Result<u8, Problem
     let is_tabbed = match format {
         Some(Format::Csv) => false,
         Some(Format::Tsv) => with_tabs > 0,
-        _ => with_tabs * 2 >= lines,
+        _ => with_tabs * 2 > lines,
     };
     if is_tabbed || lines == 0 {
         return Ok(b'\t');

@@ -63,11 +63,14 @@ pub fn find(rows: &[Row], options: &Options, notes: &mut Notes) -> Result<Start,
         return Ok(header_at(top));
     }
 
+    let is_another_header = |at: usize| {
+        let row = &rows[at];
+        !is_lone(&row) && row.fields != rows[top].fields && verdict(at) == Verdict::Header
+    };
     let starts_table = |&at: &usize| {
         let (row, above) = (&rows[at], &rows[at - 1]);
         let is_set_apart = row.follows_gap || row.fields.len() != above.fields.len();
-        row.fields != rows[top].fields
-            && verdict(at) == Verdict::Header
+        is_another_header(at)
             && (is_set_apart || row.fields.iter().all(is_column_word) && is_above_numbers(rows, at))
     };
     if let Some(at) = (top + 1..rows.len()).find(starts_table) {
@@ -80,15 +83,24 @@ pub fn find(rows: &[Row], options: &Options, notes: &mut Notes) -> Result<Start,
         return Err(Problem::at(rows[at].line, text));
     }
 
+    let is_all_names = |at: usize| rows[at].fields.iter().all(is_column_word);
+    if let Some(at) = (top + 1..rows.len()).find(|&at| is_all_names(at) && is_another_header(at)) {
+        let line = rows[at].line;
+        notes.add("late header", || {
+            format!("line {line} was read as data; if it is the header, pass --skip {}", line - 1)
+        });
+    }
+
     let row = &rows[top];
     match verdict(top) {
         Verdict::Header => Ok(header_at(top)),
         // With neither a header nor a blank line below it, a title is much like a broken row.
         _ if top > 0 && !row.follows_gap => {
             let text = format!(
-                "{} has no value; if it is a title, pass --skip {}, and if not, --no-header",
+                "{} has no value; if it is a title, pass --skip {}, and if not, {}",
                 show(&first.text),
-                row.line - 1
+                row.line - 1,
+                if first.fields.len() == 1 { "check --delimiter" } else { "pass --no-header" }
             );
             Err(Problem::at(first.line, text))
         }

@@ -35,7 +35,7 @@ impl Layout {
         let width = first.fields.len();
         if width < needed {
             let text = format!(
-                "{} has a key but no value; if it is a title, pass --skip {}",
+                "{} has no value; if it is a title, pass --skip {}, and if not, check --delimiter",
                 show(&first.text),
                 first.line
             );

@@ -167,6 +167,7 @@ fn two_possible_delimiters_need_a_decision() {
     gives("f.csv -d ;", "a;1,5\nb;2,5\n", &prices);
     gives("f.csv", "name;price\na;1,5\nb;2,5\n", &prices);
     gives("f.csv", "a,x;y\nb,z\n", &[("a", "x;y"), ("b", "z")]);
+    gives("-", "a,x\ty\nb,z\n", &[("a", "x\ty"), ("b", "z")]);
     stops("-", "a 1\nb 2\n", 1, "--delimiter");
 }
 
@@ -196,6 +197,8 @@ fn what_stands_above_a_table_is_skipped_only_if_it_cannot_be_data() {
     stops("-", details, 4, "--skip 3");
     gives("- --skip 3", details, FRUIT);
     gives("- --key name --value count", details, FRUIT);
+    assert!(load("-", "Export\t2024\nkey\tvalue\na\tx\n").unwrap().1.contains("--skip 1"));
+    stops("-", "a\t1\n# comment\nb\t2\n", 2, "has 1 column");
     gives("-", "a\t\nb\t1\n", &[("a", ""), ("b", "1")]);
     let notes = load("-", "name,size\n,kg\npear,12\nfig,30\nTotal,42\n").unwrap().1;
     assert!(notes.contains("units") && notes.contains("empty key") && notes.contains("totals"));
@@ -221,6 +224,7 @@ fn json_members_that_are_not_strings_keep_their_spelling() {
     let text = "\u{feff}{\"key\":\"a\\n\",\"value\":1.10}\r\n \n{ \"value\" : [1e999, {}] , \"key\" : 7 }\n[\"c\",null]";
     gives("-", text, &[("a\n", "1.10"), ("7", "[1e999, {}]"), ("c", "null")]);
     gives("- --key id --value v", "{\"id\":1,\"x\":2,\"v\":\"é\"}", &[("1", "é")]);
+    gives("-", "{\"key\":\"a\",\t\"value\":1}\n", &[("a", "1")]);
     gives("- --key id --whole-row", "{\"id\": 1}\n", &[("1", "{\"id\": 1}")]);
     gives("-", "{\"key_hex\":\"00\",\"Value\":\"\"}", &[("\0", "")]);
 }
