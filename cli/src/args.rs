@@ -2,7 +2,7 @@
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::commands::{backup, entry, load, scan};
+use crate::commands::{backup, doctor, entry, load, scan};
 use crate::connection::Connection;
 
 /// Reads, writes, loads, backs up and inspects Farleaf trees.
@@ -125,6 +125,13 @@ Examples:
     /// Free the blocks that crashed clients leaked; no other client may be connected
     #[command(after_help = "Example:\n  farleaf gc")]
     Gc(Report),
+
+    /// Check this host's NICs, memlock limit and hugepages, and each server, and say what to fix
+    #[command(after_help = "\
+Examples:
+  farleaf doctor --host-only
+  farleaf --url memcached://10.0.0.1:11211 doctor --json")]
+    Doctor(doctor::Doctor),
 
     /// Print a script that completes farleaf's commands and flags in a shell
     #[command(after_help = "Example:\n  source <(farleaf completions bash)")]

@@ -1,6 +1,7 @@
 //! One function for each command.
 
 pub mod backup;
+pub mod doctor;
 pub mod entry;
 mod inspect;
 pub mod load;
@@ -29,6 +30,7 @@ pub fn run(cli: Cli) -> Outcome {
         Command::Status(report) => inspect::status(connection, report),
         Command::Check(report) => inspect::check(connection, report),
         Command::Gc(report) => inspect::gc(connection, report),
+        Command::Doctor(doctor) => doctor.run(connection),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, so it is given one that cannot.
             let mut script = Vec::new();
