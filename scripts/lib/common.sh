@@ -2,6 +2,9 @@
 #
 # What the scripts share. They source this from the top of the checkout.
 
+# An ordinary user's PATH may lack iproute2's programs.
+PATH=$PATH:/usr/sbin:/sbin
+
 # What the `rdma` feature needs in order to build.
 rdma_build_packages=(build-essential cmake libclang-dev)
 
@@ -41,4 +44,31 @@ need_packages() {
 cargo_test() {
     need_packages "${rdma_build_packages[@]}"
     cargo test --locked --workspace --features rdma "$@"
+}
+
+# test_binary NAME: builds the tests, and prints the path of one of their programs.
+test_binary() {
+    cargo_test --no-run --quiet --message-format json-render-diagnostics |
+        grep -o "\"executable\":\"[^\"]*/deps/$1-[0-9a-f]*\"" | cut -d '"' -f 4
+}
+
+# some_tests PROGRAM ARGUMENT...: runs the tests that the arguments select, and fails if none are.
+some_tests() {
+    [[ $("$@" --list) == *': test'* ]] || { echo "no test matches: $*" >&2; return 1; }
+    "$@"
+}
+
+need_guest() {
+    need_packages qemu-system-x86 ibverbs-providers iproute2 memcached xz-utils
+    # The guest's kernel is downloaded and not installed, which needs the package lists too.
+    apt-cache show linux-image-amd64 >/dev/null 2>&1 || as_root apt-get update -qq
+}
+
+# in_guest [OPTION]... -- COMMAND...: runs a command, or a function of these scripts, in the
+# Soft-RoCE guest. A pool file for RDMA must be on tmpfs, so temporary files go there.
+in_guest() {
+    local options=()
+    while [[ $1 != -- ]]; do options+=("$1"); shift; done
+    FARLEAF_TEST_FABRIC=rdma scripts/softroce-vm "${options[@]}" -- \
+        env TMPDIR=/dev/shm bash -ec "$(declare -f); \"\$@\"" - "${@:2}"
 }

@@ -136,18 +136,18 @@ fn rubbish_and_silence_are_dropped_while_a_real_client_carries_on() {
             bytes[..4].copy_from_slice(&196u32.to_le_bytes());
         }
         stream.write_all(&bytes).unwrap();
-        assert_eq!(last_words(stream), []);
+        assert_eq!(last_words(stream), b"");
         real.allocate(64);
     }
     let mut huge = welcomed(&server.address).0;
     huge.write_all(&u32::MAX.to_le_bytes()).unwrap();
-    assert_eq!(last_words(huge), []);
+    assert_eq!(last_words(huge), b"");
     let mut newer = connect(&server.address);
     newer.write_all(b"FARLEAF\n\x02\0\0\0").unwrap();
     assert_eq!(last_words(newer).len(), HELLO_BYTES);
 
     RawSession::open(&server.url()).allocate(64);
-    silent.into_iter().chain([slow]).for_each(|stream| assert_eq!(last_words(stream), []));
+    silent.into_iter().chain([slow]).for_each(|stream| assert_eq!(last_words(stream), b""));
     real.allocate(64);
     assert_eq!(server.metric("connections_dropped_total"), 50 + 1 + 40 + 2);
     assert!(server.process.stderr().contains("protocol version 2"));
@@ -167,7 +167,7 @@ fn nothing_is_served_out_of_turn() {
         let mut stream = welcomed(&server.address).0;
         stream.write_all(&request.encode()).unwrap();
         assert!(matches!(receive(&mut stream), ToClient::Closing { .. }), "{request:?}");
-        assert_eq!(last_words(stream), []);
+        assert_eq!(last_words(stream), b"");
     }
     let info = welcomed(&server.address).1.info;
     assert_eq!((info.sessions, info.used_bytes), (1, 0));
