@@ -10,7 +10,6 @@ mod costs;
 mod crashes;
 mod doctor;
 mod fabric;
-mod fabric;
 mod guest;
 mod linearizability;
 mod membership;
