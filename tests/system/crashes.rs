@@ -21,10 +21,12 @@ fn kills(default: usize) -> usize {
 #[test]
 fn killed_writers_lose_nothing_and_hold_nobody_up() {
     let children = Workload::children();
-    let servers = ["0", "1"]
-        .map(|id| ServerProcess::start(&["--id", id, "--lease", "60s", "--size", "256MiB"]));
-    let mut workload = Workload::start(children, &url_of(&servers), 2, false);
     let (kills, mut random) = (kills(30), fastrand::Rng::with_seed(5));
+    // Each kill leaks what its victim had leased, until the gc at the end.
+    let size = format!("{}MiB", 64 + kills);
+    let servers =
+        ["0", "1"].map(|id| ServerProcess::start(&["--id", id, "--lease", "60s", "--size", &size]));
+    let mut workload = Workload::start(children, &url_of(&servers), 2, false);
     for _ in 0..kills {
         // Writer 0 is never killed, and must never see an error.
         workload.await_progress(1, random.u64(1..=scaled(500).max(20) as u64));
@@ -93,12 +95,12 @@ fn hammers() -> Children {
     })
 }
 
+/// How a put ended, and when.
+type Ended = (Result<(), Error>, Instant);
+
 /// Stops `hammer` at a moment when a put of its key has to wait. Returns when it was stopped, and
-/// what will say how that put ended, and when.
-fn stop_in_the_way(
-    hammer: &mut Process,
-    tree: &Tree,
-) -> (Instant, mpsc::Receiver<(Result<(), Error>, Instant)>) {
+/// what will say how that put ended.
+fn stop_in_the_way(hammer: &mut Process, tree: &Tree) -> (Instant, mpsc::Receiver<Ended>) {
     assert_eq!(hammer.line(), "hammering");
     let (mut in_the_way, wait) = (None, if fabric() == FabricKind::Rdma { 300 } else { 50 });
     eventually("a client is stopped with the lock", || {

@@ -89,7 +89,7 @@ fn losing_node_0_loses_the_cluster_and_says_so() {
         failed_gets(&tree).any(|(_, error)| matches!(error, Error::DataLost { node: 0, .. }))
     });
     // The other server still holds pieces of trees that the new catalog knows nothing of.
-    let error = Client::connect(url_of(&servers)).err().expect("the old pool was taken in");
+    let error = Client::connect(url_of(&servers)).expect_err("the old pool was taken in");
     assert!(error.to_string().contains("node 1"), "{error}");
 
     servers[1].process.kill();
