@@ -1,13 +1,12 @@
 //! Two guests on one cable. Each runs this test: the first has only 1 GiB hugepages, and the
 //! second has none.
 
-use farleaf::Client;
 use farleaf_fabric::Host;
 use farleaf_fabric::drive::block_on;
 use memory_server::{FabricKind, Server};
 
 use super::workloads::on_threads;
-use crate::support::{RawSession, eventually, host};
+use crate::support::{PATIENCE, RawSession, eventually, host, patient_client};
 
 /// The guests have no other way to learn each other's port, and nothing else runs in them.
 const ADDRESSES: [&str; 2] = ["192.0.2.1:17600", "192.0.2.2:17600"];
@@ -18,9 +17,7 @@ fn each_of_two_hosts_lends_its_memory_and_uses_the_others() {
     let id = super::side() - 1;
     let (here, there) = (ADDRESSES[usize::from(id)], ADDRESSES[usize::from(1 - id)]);
     let size = if id == 0 { 1 << 30 } else { 64 << 20 };
-    // An emulated host can stall for seconds.
-    let lease = std::time::Duration::from_secs(20);
-    let server = Server::builder().id(id).listen(here).insecure(true).size(size).lease(lease);
+    let server = Server::builder().id(id).listen(here).insecure(true).size(size).lease(PATIENCE);
     let server = server.start().unwrap();
     assert_eq!(server.fabrics(), [FabricKind::Rdma]);
     let pages: &[&str] =
@@ -33,7 +30,7 @@ fn each_of_two_hosts_lends_its_memory_and_uses_the_others() {
     // A server stays up while it has a session.
     let keeps_it_up = RawSession::open(&format!("farleaf://{there}"));
 
-    let client = Client::connect(&url).unwrap();
+    let client = patient_client(&url);
     let tree = client.open_tree("shared").unwrap();
     let first = id as u8 * 2;
     let keys = on_threads(&tree, first..first + 2, 150) as u64;

@@ -68,7 +68,7 @@ fn a_wrong_device_port_or_gid_index_is_named_with_the_right_ones() {
         // This one exists, but it is a link-local address and the server's is not.
         (Client::builder().gid_index(0), ["(RoCE v2, fe80::", "--gid-index"]),
     ] {
-        let error = client.connect(&server.url()).and_then(|client| client.list_trees());
+        let error = client.connect(server.url()).and_then(|client| client.list_trees());
         assert_says(&error.unwrap_err().to_string(), &words);
     }
 }

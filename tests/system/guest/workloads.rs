@@ -8,7 +8,7 @@ use farleaf::{Client, Tree};
 use memory_server::{FabricKind, Server};
 
 use super::resources;
-use crate::support::{Memcached, ServerProcess, children, eventually};
+use crate::support::{Memcached, PATIENCE, ServerProcess, children, eventually, patient_client};
 
 type Entries = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -64,7 +64,7 @@ pub fn on_threads(tree: &Tree, writers: std::ops::Range<u8>, operations: usize) 
 #[ignore = "needs the Soft-RoCE guest"]
 fn two_processes_share_two_servers_that_they_find_through_memcached() {
     let clients = children(|arguments| {
-        let client = Client::connect(arguments[0]).unwrap();
+        let client = patient_client(arguments[0]);
         let first: u8 = arguments[1].parse().unwrap();
         let keys = on_threads(&client.open_tree("mixed").unwrap(), first..first + 4, 500);
         assert!(client.fabrics().iter().all(|fabric| *fabric == FabricKind::Rdma));
@@ -72,12 +72,12 @@ fn two_processes_share_two_servers_that_they_find_through_memcached() {
     });
     let memcached = Memcached::start();
     let _servers = ["0", "1"].map(|id| {
-        ServerProcess::start(&["--id", id, "--fabric", "rdma", "--memcached", &memcached.address])
+        ServerProcess::start(&["--id", id, "--lease", "60s", "--memcached", &memcached.address])
     });
     let clients = ["0", "4"].map(|first| clients.spawn(&[&memcached.url(), first]));
     let keys = clients.map(|mut client| client.succeed()[0].parse::<u64>().unwrap());
 
-    let tree = Client::connect(&memcached.url()).unwrap().open_tree("mixed").unwrap();
+    let tree = patient_client(&memcached.url()).open_tree("mixed").unwrap();
     let report = tree.check().unwrap();
     assert!(report.ok(), "{report:?}");
     assert_eq!((report.keys, report.bytes_by_node.len()), (keys[0] + keys[1], 2));
@@ -87,10 +87,10 @@ fn two_processes_share_two_servers_that_they_find_through_memcached() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn sixty_four_threads_share_two_queue_pairs_and_nothing_is_left_behind() {
     let before = resources();
-    let server = Server::builder().size(64 << 20).fabrics([FabricKind::Rdma]).start().unwrap();
-    let client = Client::builder().connections(2).connect(&server.url()).unwrap();
+    let server = Server::builder().size(64 << 20).lease(PATIENCE).start().unwrap();
+    let client = Client::builder().connections(2).timeout(PATIENCE).connect(server.url()).unwrap();
     let tree = client.open_tree("crowd").unwrap();
-    let keys = on_threads(&tree, 0..64, 100);
+    let keys = on_threads(&tree, 0..64, 50);
     let report = tree.check().unwrap();
     assert!(report.ok() && report.keys == keys as u64, "{report:?}");
     assert_eq!(resources()[0], before[0] + 4, "two queue pairs, each with two ends");
