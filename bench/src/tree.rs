@@ -44,7 +44,7 @@ impl Session {
             port(args.port),
             gid_index(args.gid_index)
         );
-        Ok(Self { client: builder.connect(&url.to_string())?, scratch_tree: None })
+        Ok(Self { client: builder.connect(url.to_string())?, scratch_tree: None })
     }
 
     /// `lent` says that the servers will go when the run does, and the tree with them.

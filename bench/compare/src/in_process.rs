@@ -41,7 +41,7 @@ impl Loaded {
         let size = (48 * keys + (256 << 20)).next_multiple_of(2 << 20);
         let server = Server::builder().size(size).fabrics([FabricKind::Shm, FabricKind::Tcp]);
         let cluster = LocalCluster::start_with(1, server)?;
-        let client = Client::connect(&format!("{}?fabric=shm", cluster.url()))?;
+        let client = Client::connect(format!("{}?fabric=shm", cluster.url()))?;
         Ok(Self { tree: client.open_tree(TREE)?, cluster, keys })
     }
 

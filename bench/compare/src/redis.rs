@@ -13,6 +13,9 @@ use crate::{Result, wait_for};
 const PATIENCE: Duration = Duration::from_secs(60);
 const MEMBERS_PER_ZADD: usize = 10_000;
 
+/// A prime above any count of members. Its multiples add them in no order, like Farleaf's keys.
+const SCATTER: u64 = 2_654_435_761;
+
 pub struct Redis {
     process: Child,
     port: u16,
@@ -71,8 +74,9 @@ impl Redis {
             let count = (self.members - first).min(MEMBERS_PER_ZADD as u64);
             let mut request =
                 format!("*{}\r\n$4\r\nZADD\r\n$3\r\nset\r\n", 2 + 2 * count).into_bytes();
-            (first..first + count)
-                .try_for_each(|n| write!(request, "$12\r\n{n:012}\r\n$12\r\n{n:012}\r\n"))?;
+            for n in (first..first + count).map(|n| n * SCATTER % self.members) {
+                write!(request, "$12\r\n{n:012}\r\n$12\r\n{n:012}\r\n")?;
+            }
             stream.get_mut().write_all(&request)?;
             let mut reply = String::new();
             stream.read_line(&mut reply)?;

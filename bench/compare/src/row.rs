@@ -73,7 +73,8 @@ pub fn rate_text(per_second: f64) -> String {
     match per_second {
         1e6.. => format!("{:.2} M", per_second / 1e6),
         1e5.. => format!("{:.0} k", per_second / 1e3),
-        _ => format!("{:.1} k", per_second / 1e3),
+        1e4.. => format!("{:.1} k", per_second / 1e3),
+        _ => format!("{:.2} k", per_second / 1e3),
     }
 }
 

@@ -36,7 +36,8 @@ impl Spinner {
         std::thread::yield_now();
         let now = Instant::now();
         let took = now - before;
-        if took >= SLOW_YIELD {
+        // Where the kernel does a NIC's work, a long yield within the time allowed is that work.
+        if took >= SLOW_YIELD && now > give_up {
             let polled_for = before - self.resting_until;
             self.rest = if polled_for < took * 4 { MAX_REST.min(self.rest * 4) } else { MIN_REST };
             self.resting_until = now + self.rest;
