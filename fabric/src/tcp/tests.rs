@@ -1,7 +1,7 @@
 //! What is peculiar to TCP. The rules that all fabrics share are in the conformance suite.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -207,6 +207,7 @@ fn nothing_lands_after_a_fence() {
     for round in 0..20 {
         let (session, offset) = (engine.session(), 64 + round * 8);
         let mut stream = dial(&session);
+        let mut watcher = stream.try_clone().unwrap();
         let flood = thread::spawn(move || {
             let write = Frame::Write { offset, from: &[1; 8] };
             let writes = encoded(&[write; 4096]);
@@ -218,7 +219,10 @@ fn nothing_lands_after_a_fence() {
         session.fence();
         memory.write(offset, &[0; 8]).unwrap();
         assert!(session.adopt(pair().1).is_err());
-        drop(session);
+        let told = watcher.read(&mut [0; 8]).map_err(|error| error.kind());
+        assert!(matches!(told, Ok(0) | Err(ErrorKind::ConnectionReset)), "{told:?}");
+        // A writer that is facing a closed window would otherwise wait a minute for its reset.
+        let _ = watcher.shutdown(Shutdown::Both);
         flood.join().unwrap();
     }
     drop(engine);
