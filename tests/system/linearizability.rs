@@ -9,7 +9,7 @@ use farleaf::{Client, Tree};
 use farleaf_tests::history::{Found, History, Left, Operation, Scan, Value};
 use fastrand::Rng;
 
-use crate::support::{children, cluster, scaled};
+use crate::support::{PATIENCE, children, cluster, scaled};
 
 const PROCESSES: u32 = 3;
 const THREADS: u32 = 3;
@@ -22,7 +22,7 @@ fn histories_of_racing_processes_are_linearizable_and_their_scans_miss_nothing()
     let children = children(|arguments| {
         let process: u32 = arguments[1].parse().unwrap();
         // One process has no cache at all.
-        let client = Client::builder().cache_bytes(process as usize * (1 << 20));
+        let client = Client::builder().timeout(PATIENCE).cache_bytes(process as usize * (1 << 20));
         let tree = &client.connect(arguments[0]).unwrap().open_tree("history").unwrap();
         println!("ready");
         std::io::stdin().read_line(&mut String::new()).unwrap();

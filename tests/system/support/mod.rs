@@ -38,7 +38,7 @@ pub fn scaled(count: usize) -> usize {
 
 /// Servers of the fabric under test, inside this process.
 pub fn cluster(servers: usize, pool_bytes: u64) -> LocalCluster {
-    let settings = Server::builder().size(pool_bytes).fabrics([fabric()]);
+    let settings = Server::builder().size(pool_bytes).fabrics([fabric()]).lease(PATIENCE);
     LocalCluster::start_with(servers, settings).unwrap()
 }
 
