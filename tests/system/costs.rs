@@ -66,6 +66,9 @@ fn ascending_inserts_and_bulk_loads_leave_full_leaves() {
         (0..scaled(200_000).max(10_000) as u64).map(|n| (n.to_be_bytes(), n.to_le_bytes()));
     let ascending = client.open_tree("ascending").unwrap();
     entries.clone().for_each(|(key, value)| ascending.put(key, value).unwrap());
+    let batched = client.open_tree("batched").unwrap();
+    batched.put_many(&entries.clone().collect::<Vec<_>>()).unwrap();
+    assert!(bytes_a_key(&batched) <= 24.0);
     let loaded = client.bulk_load("loaded", TreeOptions::new(), entries).unwrap();
     let (ascending, loaded) = (bytes_a_key(&ascending), bytes_a_key(&loaded));
     println!("bytes a key: {ascending:.1} ascending, {loaded:.1} bulk-loaded");

@@ -107,8 +107,7 @@ fn a_second_claim_to_an_id_and_a_server_of_another_cluster_are_refused_by_name()
         let error = Client::connect(url_of([&first, &second, &stranger])).err().unwrap();
         assert!(matches!(error, Error::Refused { .. }), "{error}");
         let text = error.to_string();
-        let is_twin = !flags.contains(&"--cluster");
-        assert!(text.contains(name) && (!is_twin || text.contains(&stranger.address)), "{text}");
+        assert!(text.contains(name) && text.contains(&stranger.address), "{text}");
     }
     // A URL that hides the running node 1 must not make its twin take its place.
     let twin = ServerProcess::start(&["--id", "1"]);

@@ -1,6 +1,5 @@
 //! The async client.
 
-use std::fmt;
 use std::sync::Arc;
 
 use farleaf_fabric::Host;
@@ -166,11 +165,5 @@ impl Drop for Leaving {
         if self.armed {
             self.cluster.close_in_background();
         }
-    }
-}
-
-impl fmt::Debug for AsyncClient {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AsyncClient").finish_non_exhaustive()
     }
 }

@@ -73,8 +73,11 @@ impl AsyncTree {
         let mut op = Op::new(&self.0.index.cluster);
         op.cancel = Cancel::armed();
         Ok(self.detached(op.cancel.clone(), |index| async move {
-            let change =
-                Change { expect: expect.as_ref().map(Option::as_deref), value: value.as_deref() };
+            let change = Change {
+                expect: expect.as_ref().map(Option::as_deref),
+                value: value.as_deref(),
+                riders: None,
+            };
             index.write(&mut op, &key, change).await
         }))
     }

@@ -1,7 +1,5 @@
 //! The blocking client.
 
-use std::fmt;
-
 use super::{AsyncClient, BulkLoader, ClientBuilder, Tree, TreeOptions, block_on};
 use crate::{Counters, FabricKind, GcReport, NodeStatus, Result};
 
@@ -105,7 +103,7 @@ impl Client {
     /// Frees the blocks that crashed clients leaked.
     ///
     /// It is refused while any other client is attached to any server. It ends this client's own
-    /// sessions first, so call it while this client's other threads are idle.
+    /// sessions first, which fails any write that its other threads have in flight.
     pub fn gc(&self) -> Result<GcReport> {
         block_on(self.0.gc())
     }
@@ -113,11 +111,5 @@ impl Client {
     /// The same client, with async methods.
     pub fn as_async(&self) -> AsyncClient {
         self.0.clone()
-    }
-}
-
-impl fmt::Debug for Client {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Client").finish_non_exhaustive()
     }
 }

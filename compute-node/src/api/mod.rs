@@ -70,3 +70,15 @@ impl Attachment {
         Arc::new(OpenTree { index, _client: self.clone() })
     }
 }
+
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+opaque_debug!(Client, AsyncClient, Scan, Keys, AsyncScan, AsyncKeys, BulkLoader, AsyncBulkLoader);

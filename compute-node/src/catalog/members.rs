@@ -92,22 +92,26 @@ fn two_claims(node: NodeId, first: &str, second: &str) -> Error {
 pub(super) async fn find_node_zero(cluster: &Arc<Cluster>) -> Result<Vec<Answer>> {
     let mut op = Op::new(cluster);
     loop {
-        let late = || Err(unavailable(NodeId(0), "no server answered in time"));
-        match op.within(cluster, ask_all(cluster)).await.unwrap_or_else(late) {
+        let mut asked = "the list of servers".to_owned();
+        let answers = op.within(cluster, ask_all(cluster, &mut asked)).await;
+        let late = || Err(unavailable(NodeId(0), format!("no answer came in time from {asked}")));
+        match answers.unwrap_or_else(late) {
             Ok(answers) => return Ok(answers),
             Err(error) => op.outwait(cluster, error).await?,
         }
     }
 }
 
-async fn ask_all(cluster: &Arc<Cluster>) -> Result<Vec<Answer>> {
+/// Sets `asked` to the addresses, for a caller that runs out of time.
+async fn ask_all(cluster: &Arc<Cluster>, asked: &mut String) -> Result<Vec<Answer>> {
     let addresses =
         cluster.host.discover().await.map_err(|error| connect_error(NodeId(0), error))?;
+    *asked = addresses.join(", ");
     let mut asking = FuturesUnordered::new();
     for address in addresses {
         asking.push(ask(cluster, address));
     }
-    let (mut answers, mut silence) = (Vec::<Answer>::new(), None);
+    let (mut answers, mut silence) = (Vec::<Answer>::new(), Vec::new());
     let mut patience = Either::Left(std::future::pending());
     while let Either::Left((Some(answer), _)) = select(asking.next(), &mut patience).await {
         match answer {
@@ -123,37 +127,39 @@ async fn ask_all(cluster: &Arc<Cluster>) -> Result<Vec<Answer>> {
                 if let Some(other) =
                     answers.iter().find(|other| other.server.cluster != answer.server.cluster)
                 {
-                    return Err(other_cluster(&answer, &other.server.cluster));
+                    return Err(two_clusters(other, &answer));
                 }
                 if answer.server.node == NodeId(0) {
                     patience = Either::Right(cluster.host.sleep(STRAGGLER_WAIT));
                 }
                 answers.push(answer);
             }
-            Err(ConnectError::Unreachable(reason)) => silence = Some(reason),
+            Err(ConnectError::Unreachable(reason)) => silence.push(reason),
             Err(ConnectError::Refused(reason)) => return Err(Error::Refused { reason }),
         }
     }
     let Some(Answer { address, server }) =
         answers.iter().find(|answer| answer.server.node == NodeId(0))
     else {
-        let unlisted = || {
-            "it holds the catalog, and is not among the servers that the URL leads to".to_owned()
-        };
-        return Err(unavailable(NodeId(0), silence.unwrap_or_else(unlisted)));
+        if silence.is_empty() {
+            silence.push(
+                "it holds the catalog, and is not among the servers that the URL leads to"
+                    .to_owned(),
+            );
+        }
+        silence.sort();
+        return Err(unavailable(NodeId(0), silence.join("; ")));
     };
     let member = Member { node: server.node, pool: server.pool, address: address.clone() };
     cluster.regions.push(Region::new(CATALOG_REGION, member));
     Ok(answers)
 }
 
-fn other_cluster(answer: &Answer, expected: &str) -> Error {
-    let Answer { address, server } = answer;
-    let reason = format!(
-        "{} at {address} belongs to the cluster {:?}, and other servers to {expected:?}; give them all the same --cluster",
-        server.node, server.cluster
-    );
-    Error::Refused { reason }
+fn two_clusters(first: &Answer, second: &Answer) -> Error {
+    let [first, second] = [first, second].map(|Answer { address, server }| {
+        format!("{} at {address} belongs to the cluster {:?}", server.node, server.cluster)
+    });
+    Error::Refused { reason: format!("{first}, but {second}; give them the same --cluster") }
 }
 
 fn region_key(id: RegionId) -> [u8; 3] {
@@ -299,13 +305,10 @@ impl Catalog {
     async fn vet(&self, answer: &Answer) -> Result<()> {
         let (cluster, Answer { address, server }) = (&self.cluster, answer);
         let Some(zero) = cluster.region(CATALOG_REGION) else { return Ok(()) };
-        let ours = cluster
-            .host
-            .describe(&zero.address())
-            .await
-            .map_err(|error| connect_error(zero.node, error))?;
-        if ours.cluster != server.cluster {
-            return Err(other_cluster(answer, &ours.cluster));
+        let ours =
+            ask(cluster, zero.address()).await.map_err(|error| connect_error(zero.node, error))?;
+        if ours.server.cluster != server.cluster {
+            return Err(two_clusters(&ours, answer));
         }
         let rival = cluster
             .all_regions()

@@ -169,13 +169,6 @@ impl Cluster {
         join_all(goodbyes).await;
     }
 
-    async fn say_goodbye(self: &Arc<Self>, region: &Arc<Region>) {
-        self.give_back(region).await;
-        if let Some(session) = region.session() {
-            session.close().await;
-        }
-    }
-
     /// Leaves for good.
     pub async fn close(self: &Arc<Self>) {
         self.closing.store(true, SeqCst);

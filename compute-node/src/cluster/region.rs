@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use farleaf_common::control::{FabricKind, ServerInfo};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, PoolId, RegionId};
 use farleaf_fabric::{BoxFuture, ConnectError};
 use futures_util::FutureExt;
-use futures_util::future::WeakShared;
+use futures_util::future::{WeakShared, select};
 use parking_lot::Mutex;
 
 use super::frees::Frees;
@@ -17,6 +18,12 @@ use super::session::{Session, unavailable};
 use super::{CATALOG_REGION, Cluster};
 use crate::catalog::Catalog;
 use crate::{Error, Result};
+
+/// How long a region counts as lost before its server is asked again. It may yet be restarted with
+/// the right pool file.
+const LOST_FOR: Duration = Duration::from_secs(1);
+/// How long a leaving client waits for a session that is being opened, so as to end it properly.
+const OPENING_GRACE: Duration = Duration::from_millis(250);
 
 /// Which pool a region is, and where its server was last seen.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +42,8 @@ pub(crate) struct Region {
     pub is_down: AtomicBool,
     pub frees: Frees,
     free_bytes: AtomicU64,
+    /// When its server was last found to have another pool.
+    found_lost: Mutex<Option<Duration>>,
     /// Every session so far. None is removed, so operations borrow them and count no references.
     sessions: boxcar::Vec<Arc<Session>>,
     latest: AtomicUsize,
@@ -51,6 +60,7 @@ impl Region {
             is_down: AtomicBool::new(false),
             frees: Frees::default(),
             free_bytes: AtomicU64::new(u64::MAX),
+            found_lost: Mutex::default(),
             sessions: boxcar::Vec::new(),
             latest: AtomicUsize::new(0),
             opening: Mutex::default(),
@@ -122,6 +132,9 @@ impl Cluster {
         if region.session().is_some() {
             return Ok(());
         }
+        if region.found_lost.lock().is_some_and(|then| self.host.now() < then + LOST_FOR) {
+            return Err(region.lost());
+        }
         if op.is_best_effort() && region.is_down.load(Relaxed) && !self.is_superseded(region) {
             return Err(unavailable(region.node, "it did not answer the last attempt"));
         }
@@ -145,6 +158,8 @@ impl Cluster {
         let attempt: BoxFuture<Result<()>> = Box::pin(async move {
             let opened = cluster.open(&this).await;
             this.is_down.store(opened.is_err(), Relaxed);
+            *this.found_lost.lock() =
+                matches!(opened, Err(Error::DataLost { .. })).then(|| cluster.host.now());
             *this.opening.lock() = None;
             opened
         });
@@ -154,6 +169,18 @@ impl Cluster {
         // The attempt outlasts callers that run out of time, so no session is left half open.
         self.host.spawn(Box::pin(attempt.clone().map(drop)));
         Box::pin(attempt)
+    }
+
+    /// Gives back what this client holds in a region, and ends its session.
+    pub(super) async fn say_goodbye(self: &Arc<Self>, region: &Arc<Region>) {
+        let opening = region.opening.lock().as_ref().and_then(WeakShared::upgrade);
+        if let Some(opening) = opening {
+            select(opening, self.host.sleep(OPENING_GRACE)).await;
+        }
+        self.give_back(region).await;
+        if let Some(session) = region.session() {
+            session.close().await;
+        }
     }
 
     async fn open(&self, region: &Region) -> Result<()> {

@@ -1,9 +1,12 @@
 //! Many gets or puts at once, sharing round trips on a network and cache misses on one host.
 
+use std::sync::atomic::AtomicUsize;
+
 use futures_util::future::join_all;
 
 use super::Index;
 use super::get::Key;
+use super::locked::Riders;
 use super::write::Change;
 use crate::cluster::op::{Attempt, Cancel, Op};
 use crate::format::node::Route;
@@ -12,6 +15,8 @@ use crate::{Bytes, Error, Result};
 
 /// How many operations are under way together.
 const WINDOW: usize = 64;
+
+type Pair<'a> = (&'a [u8], &'a [u8]);
 
 /// A get whose home bucket is being read.
 struct Pending<'a> {
@@ -110,44 +115,71 @@ impl Index {
         entries.iter().try_for_each(|(key, value)| self.shape.admit(key, value))?;
         let mut written = 0;
         for window in entries.chunks(WINDOW) {
-            let (mut touched, mut failure) = (written > 0, None);
-            if self.cluster.is_remote() {
-                let is_last = |&position: &usize| {
-                    window[position + 1..].iter().all(|later| later.0 != window[position].0)
-                };
-                let puts: Vec<_> = (0..window.len())
-                    .filter(is_last)
-                    .map(|position| self.put_one(window[position], cancel))
-                    .collect();
-                for result in join_all(puts).await {
-                    touched |= result.as_ref().err().is_none_or(Error::is_outcome_unknown);
-                    failure = failure.or(result.err());
-                }
-                written += if failure.is_none() { window.len() } else { 0 };
+            let mut routed = Vec::with_capacity(window.len());
+            self.prefetch_homes(window.iter().map(|entry| entry.0), |position, _, route| {
+                routed.push((window[position], route));
+            });
+            let results = if self.cluster.is_remote() {
+                self.put_by_leaf(routed, cancel).await
             } else {
-                self.prefetch_homes(window.iter().map(|entry| entry.0), |_, _, _| {});
-                for &entry in window {
-                    failure = self.put_one(entry, cancel).await.err();
-                    if failure.is_some() {
-                        break;
-                    }
-                    (touched, written) = (true, written + 1);
-                }
+                vec![self.put_run(window, false, cancel).await]
+            };
+            let touched = written > 0
+                || results.iter().any(|(done, result)| {
+                    *done > 0 || result.as_ref().is_err_and(Error::is_outcome_unknown)
+                });
+            if let Some(cause) = results.into_iter().find_map(|(_, result)| result.err()) {
+                return Err(if touched {
+                    Error::Partial { written, cause: Box::new(cause) }
+                } else {
+                    cause
+                });
             }
-            match failure {
-                Some(cause) if touched => {
-                    return Err(Error::Partial { written, cause: Box::new(cause) });
-                }
-                Some(cause) => return Err(cause),
-                None => {}
-            }
+            written += window.len();
         }
         Ok(())
     }
 
-    async fn put_one(&self, (key, value): (&[u8], &[u8]), cancel: &Cancel) -> Result<()> {
-        let mut op = Op::new(&self.cluster);
-        op.cancel = cancel.clone();
-        self.write(&mut op, key, Change::put(value)).await.map(drop)
+    /// Puts the entries of each leaf in key order, which keeps leaves full when the input is
+    /// sorted, and those of different leaves side by side.
+    async fn put_by_leaf(
+        &self,
+        mut routed: Vec<(Pair<'_>, Option<Route>)>,
+        cancel: &Cancel,
+    ) -> Vec<(usize, Result<()>)> {
+        routed.reverse();
+        routed.sort_by_key(|((key, _), _)| *key);
+        routed.dedup_by_key(|((key, _), _)| *key);
+        let runs: Vec<Vec<_>> = routed
+            .chunk_by(|a, b| a.1 == b.1)
+            .map(|run| run.iter().map(|(entry, _)| *entry).collect())
+            .collect();
+        let puts: Vec<_> = runs.iter().map(|run| self.put_run(run, true, cancel)).collect();
+        join_all(puts).await
+    }
+
+    /// Puts entries one after another, and says how many were written. If they are `together` in a
+    /// leaf, each batch takes as many as it can.
+    async fn put_run(
+        &self,
+        entries: &[Pair<'_>],
+        together: bool,
+        cancel: &Cancel,
+    ) -> (usize, Result<()>) {
+        let mut done = 0;
+        while let [(key, value), rest @ ..] = &entries[done..] {
+            let mut op = Op::new(&self.cluster);
+            op.cancel = cancel.clone();
+            let riders = Riders { entries: rest, carried: AtomicUsize::new(0) };
+            let change = Change {
+                riders: (together && !rest.is_empty()).then_some(&riders),
+                ..Change::put(value)
+            };
+            if let Err(error) = self.write(&mut op, key, change).await {
+                return (done, Err(error));
+            }
+            done += 1 + riders.carried.into_inner();
+        }
+        (done, Ok(()))
     }
 }

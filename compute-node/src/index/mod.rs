@@ -13,6 +13,7 @@ mod find;
 mod get;
 mod hints;
 mod load;
+mod locked;
 mod many;
 mod merge;
 mod records;
