@@ -27,8 +27,13 @@ impl Bytes {
     pub(crate) fn from_front(source: &[u8], len: usize) -> Self {
         match source.first_chunk() {
             Some(chunk) if len <= INLINE_BYTES => Self(SmallVec::from_buf_and_len(*chunk, len)),
-            _ => Self::from(&source[..len]),
+            _ => Self::from_front_slowly(source, len),
         }
+    }
+
+    #[inline(never)]
+    fn from_front_slowly(source: &[u8], len: usize) -> Self {
+        Self::from(&source[..len])
     }
 
     /// The least byte string that is greater than `key`.

@@ -131,7 +131,7 @@ pub struct Run<'a, 'v> {
 impl Future for Run<'_, '_> {
     type Output = Result<(), FabricError>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         let ticket = match this.ticket.take() {

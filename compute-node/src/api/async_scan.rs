@@ -37,14 +37,14 @@ pub struct AsyncScan {
 }
 
 enum State {
-    Ready(Cursor),
-    Filling(Detached<'static, Result<Cursor>>),
+    Ready(Box<Cursor>),
+    Filling(Detached<'static, Result<Box<Cursor>>>),
     Over,
 }
 
 impl AsyncScan {
     pub(super) fn new(tree: Arc<OpenTree>, range: KeyRange) -> Self {
-        let state = State::Ready(Cursor::new(range));
+        let state = State::Ready(Box::new(Cursor::new(range)));
         Self { state, backward: false, keys_only: false, limit: usize::MAX, tree }
     }
 
@@ -88,7 +88,8 @@ impl Stream for AsyncScan {
                     if cursor.is_backward() != this.backward {
                         cursor.turn(&this.tree.index);
                     }
-                    match cursor.step(&this.tree.index) {
+                    let sorted = cursor.next_sorted().map(|(key, value)| Step::Entry(key, value));
+                    match sorted.unwrap_or_else(|| cursor.step(&this.tree.index)) {
                         Step::Entry(key, value) => {
                             this.limit = cursor.limit;
                             return Poll::Ready(Some(Ok((key, value))));

@@ -1,6 +1,7 @@
 //! Blocking scans.
 
 use std::iter::FusedIterator;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::{OpenTree, block_on};
@@ -48,6 +49,15 @@ impl Scan {
 
     #[inline(always)]
     fn step(&mut self, backward: bool) -> Option<Result<(Bytes, Bytes)>> {
+        if self.cursor.is_backward() == backward
+            && let Some(entry) = self.cursor.next_sorted()
+        {
+            return Some(Ok(entry));
+        }
+        self.step_slowly(backward)
+    }
+
+    fn step_slowly(&mut self, backward: bool) -> Option<Result<(Bytes, Bytes)>> {
         if self.cursor.is_backward() != backward {
             self.cursor.turn(&self.tree.index);
         }
@@ -65,7 +75,7 @@ impl Scan {
     }
 
     fn fill(&mut self) -> Result<()> {
-        block_on(self.cursor.fill(&self.tree.index))
+        block_on(pin!(self.cursor.fill(&self.tree.index)))
     }
 }
 

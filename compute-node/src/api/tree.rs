@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::RangeBounds;
+use std::pin::pin;
 use std::sync::Arc;
 
 use super::{AsyncTree, OpenTree, Scan, block_on};
@@ -88,7 +89,7 @@ impl Tree {
     }
 
     fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
-        block_on(self.0.index.get(key))
+        block_on(pin!(self.0.index.get(key)))
     }
 
     /// Sets the value of `key`.
@@ -125,7 +126,9 @@ impl Tree {
 
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<Outcome> {
         let index = &*self.0.index;
-        block_on(index.write(&mut Op::new(&index.cluster), key, change))
+        let mut op = Op::new(&index.cluster);
+        // Pinned here, so that the large future is built in place and never copied.
+        block_on(pin!(index.write(&mut op, key, change)))
     }
 
     /// The value of each key, in the keys' order. The lookups overlap and share round trips; each

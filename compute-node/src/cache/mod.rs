@@ -20,9 +20,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use farleaf_common::probe::{Mark, mark};
+use smallvec::SmallVec;
 
-use crate::format::inner::Inner;
-use crate::format::kernels::mix;
+use crate::format::inner::{Hint, Inner};
+use crate::format::kernels::{mix, prefetch};
 use crate::format::keys::{KeyRange, Seek};
 use crate::format::node::{NodeRef, Route};
 use crate::format::shape::Shape;
@@ -151,9 +152,8 @@ impl Cache {
     /// The route to the leaf that should hold `key`.
     #[inline(always)]
     pub fn route(&self, key: &[u8]) -> Option<Route> {
-        let guard = epoch::pin();
-        let (parent, index) = self.descend(Seek::At(key), 0, &guard)?;
-        Some(parent.route(index))
+        let probe = Probe::new(key);
+        self.approach(probe, &epoch::pin())?.route_for(probe)
     }
 
     /// Calls `each` with the route for each key.
@@ -164,10 +164,25 @@ impl Cache {
         mut each: impl FnMut(&'k [u8], Option<Route>),
     ) {
         let guard = epoch::pin();
-        for key in keys {
-            let found = self.descend(Seek::At(key), 0, &guard);
-            each(key, found.map(|(parent, index)| parent.route(index)));
+        // Two passes, so that the cache misses of all the keys overlap.
+        let parents: SmallVec<[_; 64]> =
+            keys.map(|key| (key, self.approach(Probe::new(key), &guard))).collect();
+        for &(key, parent) in &parents {
+            each(key, parent.and_then(|parent| parent.route_for(Probe::new(key))));
         }
+    }
+
+    /// The cached parent of the leaf that should hold the key. It is prefetched, and not yet read.
+    #[inline(always)]
+    fn approach<'g>(&self, probe: Probe<'_>, guard: &'g Guard) -> Option<&'g Cached> {
+        let mut node = follow(&self.anchor, guard)?;
+        for _ in 1..node.level {
+            let index = node.search(probe)?;
+            node.prefetch_below(index, probe);
+            node = follow(node.below.get(index)?, guard)?;
+        }
+        prefetch(std::ptr::from_ref(node).addr(), 128);
+        Some(node)
     }
 
     /// The cached parent of the node of `level` that should cover `seek`, and which child that is.
@@ -219,20 +234,51 @@ impl Cache {
 
     /// Holds a copy of `inner` in place of any other, if its parent is cached and names it.
     pub fn install(&self, node: NodeRef, inner: Inner<'_>, is_anchor: bool) {
-        let new = Cached::new(&self.shape, node, inner);
-        let low = inner.range().low;
+        self.update(node, inner, is_anchor, |_| None);
+    }
+
+    /// As [`install`](Self::install), for a node that differs from its `old_version` by one hint.
+    pub fn add_hint(
+        &self,
+        node: NodeRef,
+        old_version: u64,
+        inner: Inner<'_>,
+        position: usize,
+        hint: Hint<'_>,
+    ) {
+        self.update(node, inner, false, |old| {
+            let is_same = (old.node, old.version) == (node, old_version);
+            is_same.then(|| old.with_hint(&self.shape, inner.version(), position, hint))?
+        });
+    }
+
+    fn update(
+        &self,
+        node: NodeRef,
+        inner: Inner<'_>,
+        is_anchor: bool,
+        from_old: impl FnOnce(&Cached) -> Option<Cached>,
+    ) {
         let mut writers = self.all.writers.lock();
         let guard = &epoch::pin();
-        let pointer = if is_anchor {
-            Some(&*self.anchor)
-        } else {
-            self.descend(Seek::At(&low), inner.level(), guard).and_then(|(parent, index)| {
-                parent.below.get(index).filter(|_| parent.route(index).addr == node.addr)
-            })
-        };
-        let Some(pointer) = pointer else { return };
-        if let (Some(new), Some(old)) = (&new, follow(pointer, guard)) {
-            self.adopt_children(new, old, guard);
+        let (pointer, parent) =
+            match self.descend(Seek::At(&inner.range().low), inner.level(), guard) {
+                _ if is_anchor => (&*self.anchor, None),
+                Some((parent, index))
+                    if parent.route(index).addr == node.addr && parent.level > 1 =>
+                {
+                    (&parent.below[index], Some((parent, index)))
+                }
+                _ => return,
+            };
+        let old = follow(pointer, guard);
+        if old.is_some_and(|old| (old.node, old.version) == (node, inner.version())) {
+            return;
+        }
+        let new = old.and_then(from_old).or_else(|| Cached::new(&self.shape, node, inner));
+        if let Some(new) = &new {
+            old.into_iter().for_each(|old| self.adopt_children(new, old, guard));
+            parent.into_iter().for_each(|(parent, index)| parent.aim_at(index, new));
         }
         self.all.replace(&mut writers, pointer, new, guard);
         self.all.evict(&mut writers, guard);
@@ -245,6 +291,7 @@ impl Cache {
                 && child.level + 1 == new.level
                 && new.route(index).node(&self.shape, &new.range(index)) == child.node
             {
+                new.aim_at(index, child);
                 new.below[index].store(pointer.load(Acquire, guard), Relaxed);
             }
         }

@@ -4,9 +4,13 @@
 //! search counts heads, sixteen at a time with vector compares: first the leading head of each
 //! group, then the heads of one group. Whole separators are read only on a tie.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::format::inner::Inner;
+use farleaf_common::ids::FarAddr;
+
+use crate::Bytes;
+use crate::format::inner::{Hint, Inner};
 use crate::format::kernels::{count_above, prefetch};
 use crate::format::keys::{KeyRange, Seek, common_prefix, first_bytes};
 use crate::format::node::{FenceHash, NodeRef, Route, Seal};
@@ -43,10 +47,28 @@ impl<'a> Probe<'a> {
     }
 }
 
+#[derive(Clone)]
 #[repr(C, align(64))]
 struct Group {
     heads: [i32; GROUP],
     routes: [Route; GROUP],
+}
+
+impl Group {
+    const EMPTY: Self = Self {
+        heads: [i32::MAX; GROUP],
+        routes: [Route { addr: FarAddr::from_bits(0), seal: Seal(0) }; GROUP],
+    };
+}
+
+/// What a node knows of a cached parent of leaves, to guess which of its groups a key will need and
+/// fetch that while its header is still on its way. A wrong guess costs only time.
+struct Aim {
+    /// The address of its groups, and in the top byte how many children it has. Never dereferenced.
+    groups: AtomicU64,
+    /// The heads that its range spans.
+    first: i32,
+    width: u32,
 }
 
 #[repr(C, align(64))]
@@ -70,10 +92,13 @@ pub(super) struct Cached {
     text: Box<[u8]>,
     starts: Box<[u16]>,
     pub node: NodeRef,
+    aims: Box<[Aim]>,
+    pub version: u64,
 }
 
 impl Cached {
     /// Returns `None` for a node with no hints.
+    #[inline(never)]
     pub fn new(shape: &Shape, node: NodeRef, inner: Inner<'_>) -> Option<Self> {
         let range = inner.range();
         let mut hints = Vec::with_capacity(GROUP * GROUP);
@@ -87,8 +112,7 @@ impl Cached {
             }
         };
 
-        let empty = || Group { heads: [i32::MAX; GROUP], routes: [Route::default(); GROUP] };
-        let mut groups: Box<[Group]> = (0..hints.len().div_ceil(GROUP)).map(|_| empty()).collect();
+        let mut groups: Box<[Group]> = vec![Group::EMPTY; hints.len().div_ceil(GROUP)].into();
         let text_bytes = hints.iter().map(|hint| hint.separator.len()).sum::<usize>();
         let mut text = Vec::with_capacity(text_bytes + high.map_or(0, <[u8]>::len));
         let mut starts = Vec::with_capacity(hints.len() + 2);
@@ -110,10 +134,21 @@ impl Cached {
         groups[0].heads[0] = i32::MIN;
 
         let children = if inner.level() > 1 { hints.len() } else { 0 };
+        let head =
+            |fence: &[u8]| fence.starts_with(prefix).then(|| Probe::new(fence).head(prefix.len()));
+        let aim = |index: usize| {
+            let first = head(hints[index].separator).unwrap_or(i32::MIN);
+            let end = hints.get(index + 1).map(|next| next.separator).or(high).and_then(head);
+            Aim {
+                groups: AtomicU64::new(0),
+                first,
+                width: end.unwrap_or(i32::MAX).abs_diff(first).max(1),
+            }
+        };
         Some(Self {
-            leaders: std::array::from_fn(|i| {
-                groups.get(i).map_or(i32::MAX, |group| group.heads[0])
-            }),
+            aims: (0..if inner.level() == 2 { children } else { 0 }).map(aim).collect(),
+            version: inner.version(),
+            leaders: leaders(&groups),
             prefix: Probe::new(prefix).packed,
             prefix_mask: !u128::MAX.checked_shr(8 * prefix.len() as u32).unwrap_or(0),
             groups,
@@ -130,9 +165,82 @@ impl Cached {
         })
     }
 
+    /// This parent of leaves with one more hint, which is far cheaper than laying it out afresh.
+    /// Returns `None` if the hint changes the shared prefix.
+    pub fn with_hint(
+        &self,
+        shape: &Shape,
+        version: u64,
+        position: usize,
+        hint: Hint<'_>,
+    ) -> Option<Self> {
+        let (len, skip) = (self.len(), usize::from(self.prefix_len));
+        let fits =
+            self.level == 1 && len > 1 && (1..=len).contains(&position) && len < GROUP * GROUP - 1;
+        if !fits || !hint.separator.starts_with(&self.separator(1)[..skip]) {
+            return None;
+        }
+        let mut groups = Vec::with_capacity(len / GROUP + 1);
+        groups.extend_from_slice(&self.groups);
+        groups.resize(len / GROUP + 1, Group::EMPTY);
+        let old = self.range(position - 1);
+        let left = self.route(position - 1).node(shape, &old);
+        let (separator, KeyRange { low, high }) = (Bytes::from(hint.separator), old);
+        groups[(position - 1) / GROUP].routes[(position - 1) % GROUP] =
+            Route::to(shape, left, &KeyRange { low, high: Some(separator.clone()) });
+        let mut carried = (
+            Probe::new(hint.separator).head(skip),
+            Route::to(shape, hint.child, &KeyRange { low: separator, high }),
+        );
+        for (index, group) in groups.iter_mut().enumerate().skip(position / GROUP) {
+            let at = position.saturating_sub(index * GROUP);
+            let pushed_out = (group.heads[GROUP - 1], group.routes[GROUP - 1]);
+            group.heads.copy_within(at..GROUP - 1, at + 1);
+            group.routes.copy_within(at..GROUP - 1, at + 1);
+            (group.heads[at], group.routes[at]) = std::mem::replace(&mut carried, pushed_out);
+        }
+
+        let (before, after) = self.text.split_at(self.starts[position].into());
+        let moved = self.starts[position..].iter().map(|start| start + hint.separator.len() as u16);
+        Some(Self {
+            leaders: leaders(&groups),
+            groups: groups.into(),
+            len: self.len + 1,
+            used_lately: AtomicBool::new(true),
+            below: Box::default(),
+            text: [before, hint.separator, after].concat().into(),
+            starts: self.starts[..=position].iter().copied().chain(moved).collect(),
+            aims: Box::default(),
+            version,
+            ..*self
+        })
+    }
+
+    /// Notes where the groups of `child`, which is about to be child `index`, lie.
+    pub fn aim_at(&self, index: usize, child: &Self) {
+        if let Some(aim) = self.aims.get(index) {
+            aim.groups
+                .store(child.groups.as_ptr().addr() as u64 | (child.len() as u64) << 56, Relaxed);
+        }
+    }
+
+    /// Starts to fetch the group of child `index` in which the key lies, if keys are evenly spread.
+    #[inline(always)]
+    pub fn prefetch_below(&self, index: usize, probe: Probe<'_>) {
+        let Some(aim) = self.aims.get(index) else { return };
+        let groups = aim.groups.load(Relaxed);
+        let along = probe.head(self.prefix_len.into()).abs_diff(aim.first).min(aim.width - 1);
+        let child = u64::from(along) * (groups >> 56) / u64::from(aim.width);
+        prefetch(
+            (groups << 8 >> 8) as usize + child as usize / GROUP * size_of::<Group>(),
+            size_of::<Group>(),
+        );
+    }
+
     /// The heap bytes that it takes.
     pub fn bytes(&self) -> usize {
-        let parts = size_of_val(&*self.groups) + size_of_val(&*self.below);
+        let parts =
+            size_of_val(&*self.groups) + size_of_val(&*self.below) + size_of_val(&*self.aims);
         size_of::<Self>() + parts + self.text.len() + size_of_val(&*self.starts)
     }
 
@@ -170,6 +278,13 @@ impl Cached {
         self.groups[index / GROUP].routes[index % GROUP]
     }
 
+    /// The route to the leaf whose range holds the key, if this is its parent.
+    #[inline(always)]
+    pub fn route_for(&self, probe: Probe<'_>) -> Option<Route> {
+        self.touch();
+        self.search(probe).map(|index| self.route(index))
+    }
+
     /// The child whose range holds the key, if there is one.
     #[inline(always)]
     pub fn search(&self, probe: Probe<'_>) -> Option<usize> {
@@ -185,7 +300,7 @@ impl Cached {
             let head = probe.head(skip);
             let at = (GROUP - 1 - count_above(&self.leaders, head)).min(last / GROUP);
             let group = &self.groups[at];
-            prefetch(&group.routes);
+            prefetch(group.routes.as_ptr().addr(), size_of_val(&group.routes));
             let index = (at * GROUP + GROUP - 1 - count_above(&group.heads, head)).min(last);
             if group.heads[index % GROUP] == head {
                 return self.search_exactly(Seek::At(probe.key));
@@ -214,12 +329,16 @@ impl Cached {
     }
 }
 
+fn leaders(groups: &[Group]) -> [i32; GROUP] {
+    std::array::from_fn(|index| groups.get(index).map_or(i32::MAX, |group| group.heads[0]))
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
     use super::*;
-    use crate::format::inner::{Draft, Hint};
+    use crate::format::inner::Draft;
     use crate::format::keys::awkward_key;
 
     #[test]
@@ -248,6 +367,25 @@ mod tests {
             };
             let image = draft.build(&shape, NodeRef::default());
             let cached = Cached::new(&shape, NodeRef::default(), Inner(&image)).unwrap();
+            let separator = key(&mut rng);
+            let hint = Hint { separator: &separator, child: NodeRef::default() };
+            if Inner(&image).range().contains(Seek::At(&separator))
+                && let Some((image, position)) = Inner(&image).with_hint(&shape, hint)
+                && let Some(grown) = cached.with_hint(&shape, 0, position, hint)
+            {
+                let afresh = Cached::new(&shape, NodeRef::default(), Inner(&image)).unwrap();
+                for index in 0..afresh.len() {
+                    assert_eq!(
+                        (grown.route(index), grown.range(index)),
+                        (afresh.route(index), afresh.range(index))
+                    );
+                    let inside = Bytes::successor(afresh.separator(index));
+                    assert_eq!(
+                        grown.search(Probe::new(&inside)),
+                        afresh.search_exactly(Seek::At(&inside))
+                    );
+                }
+            }
             for _ in 0..100 {
                 let key = key(&mut rng);
                 let inside = high.as_ref().is_none_or(|high| key < *high);

@@ -1,13 +1,15 @@
 //! A session with one server: the only way to post a batch or make a control call.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::task::{Context, Poll};
 
 use farleaf_common::control::{FabricKind, Grant, Reply, Request, SessionState};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, RegionId, SessionId};
 use farleaf_common::probe::{Mark, Rule, follows, mark};
-use farleaf_fabric::{BoxFuture, CasTarget, Connection, Control, Fabric, FabricError, Verb};
+use farleaf_fabric::{BoxFuture, CasTarget, Connection, Control, Fabric, FabricError, Run, Verb};
 use parking_lot::Mutex;
 
 use super::blocks::Shelves;
@@ -46,6 +48,22 @@ pub(crate) enum Root {
     Catalog = 0,
     /// On other nodes: the id of the pool whose catalog lists this one.
     EnrolledIn = 1,
+}
+
+/// The future of [`Session::run`]. It is written out so that it is inlined into the hot paths.
+#[must_use]
+pub(crate) struct Batch<'a, 'v> {
+    session: &'a Session,
+    run: Run<'a, 'v>,
+}
+
+impl Future for Batch<'_, '_> {
+    type Output = Result<(), Failure>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.run).poll(cx).map_err(|error| self.session.failed(error))
+    }
 }
 
 /// A batch that failed.
@@ -124,9 +142,9 @@ impl Session {
 
     /// Runs one batch. If it fails the session ends, and the server cleans up whatever it left.
     #[inline(always)]
-    pub async fn run(&self, verbs: &mut [Verb<'_>]) -> Result<(), Failure> {
+    pub fn run<'a, 'v>(&'a self, verbs: &'a mut [Verb<'v>]) -> Batch<'a, 'v> {
         self.count(verbs);
-        farleaf_fabric::run(&*self.fabric, verbs).await.map_err(|error| self.failed(error))
+        Batch { session: self, run: farleaf_fabric::run(&*self.fabric, verbs) }
     }
 
     #[inline(always)]

@@ -133,6 +133,12 @@ impl<'a> Bucket<'a> {
         word(self.bytes, 0) as u16 & SPILLED != 0
     }
 
+    /// Whether a key whose home this is may be present though it is not inline here.
+    #[inline(always)]
+    pub fn may_hide_keys(&self) -> bool {
+        self.has_spilled() || self.records() != 0
+    }
+
     /// A number that changes whenever the leaf's entries are laid out afresh.
     #[inline(always)]
     pub fn stamp(&self) -> u32 {
@@ -191,10 +197,17 @@ impl<'a> Bucket<'a> {
     pub fn find_inline(&self, key: &[u8]) -> Option<usize> {
         let (start, mask) = (first_bytes(key) as u64, byte_mask(key.len()));
         let likely = slots_starting(self.slots(), self.shape.slot_bytes, start, mask);
-        bits(likely & self.live()).find(|&slot| {
-            self.key_len(slot) == Some(key.len())
+        let mut likely = likely & self.live();
+        while likely != 0 {
+            let slot = likely.trailing_zeros() as usize;
+            if self.key_len(slot) == Some(key.len())
                 && (key.len() <= 8 || self.inline(slot).0.starts_with(key))
-        })
+            {
+                return Some(slot);
+            }
+            likely &= likely - 1;
+        }
+        None
     }
 
     /// A bit for each live slot that names a record.

@@ -7,9 +7,11 @@
 //! hint: | child address 8 | child incarnation 8 | separator len 2 | separator
 //! ```
 
+use std::cmp::Ordering;
+
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::keys::{KeyRange, Seek};
+use super::keys::{KeyRange, Seek, first_bytes};
 use super::node::{self, NodeRef, State};
 use super::shape::Shape;
 use super::{set_word, word};
@@ -34,6 +36,12 @@ impl Hint<'_> {
     pub fn bytes(&self) -> usize {
         HINT_HEADER_BYTES + self.separator.len()
     }
+
+    fn append_to(&self, image: &mut Vec<u8>) {
+        image.extend_from_slice(&self.child.to_bytes());
+        image.extend_from_slice(&(self.separator.len() as u16).to_le_bytes());
+        image.extend_from_slice(self.separator);
+    }
 }
 
 /// The image of an inner node. Nothing in it means anything until its state is known.
@@ -42,8 +50,7 @@ pub(crate) struct Inner<'a>(pub &'a [u8]);
 
 impl<'a> Inner<'a> {
     pub fn state(self, shape: &Shape, node: NodeRef) -> State {
-        let fences = self.number(LOW_LEN_AT) + self.number(HIGH_LEN_AT);
-        let plausible = (HEADER_BYTES + fences..=shape.inner_bytes).contains(&self.used_bytes());
+        let plausible = (self.hints_at()..=shape.inner_bytes).contains(&self.used_bytes());
         node::state(node, self.0, plausible.then(|| self.checksum(shape)))
     }
 
@@ -70,8 +77,7 @@ impl<'a> Inner<'a> {
     }
 
     pub fn hints(self) -> impl Iterator<Item = Hint<'a>> + Clone {
-        let start = HEADER_BYTES + self.number(LOW_LEN_AT) + self.number(HIGH_LEN_AT);
-        let mut rest = &self.0[start..self.used_bytes()];
+        let mut rest = &self.0[self.hints_at()..self.used_bytes()];
         std::iter::from_fn(move || {
             let (header, tail) = rest.split_first_chunk::<HINT_HEADER_BYTES>()?;
             let separator;
@@ -79,6 +85,43 @@ impl<'a> Inner<'a> {
                 tail.split_at_checked(u16::from_le_bytes([header[16], header[17]]).into())?;
             Some(Hint { separator, child: NodeRef::from_bytes(header) })
         })
+    }
+
+    /// The image with one more hint, and that hint's position; or `None` if it does not fit, or if
+    /// its separator is there already.
+    pub fn with_hint(self, shape: &Shape, new: Hint<'_>) -> Option<(Vec<u8>, usize)> {
+        let (used, wanted) =
+            (self.used_bytes() + new.bytes(), first_bytes(new.separator).swap_bytes());
+        if used > shape.inner_bytes
+            || shape.max_hints < usize::MAX && self.hints().count() >= shape.max_hints
+        {
+            return None;
+        }
+        let (mut at, mut position) = (self.hints_at(), 0);
+        for hint in self.hints() {
+            // The first byte or two nearly always decide, and save a call to compare the rest.
+            let first = |index: usize| u16::from(hint.separator.get(index).copied().unwrap_or(0));
+            let order = (first(0) << 8 | first(1)).cmp(&((wanted >> 112) as u16));
+            match order.then_with(|| hint.separator.cmp(new.separator)) {
+                Ordering::Less => (at, position) = (at + hint.bytes(), position + 1),
+                Ordering::Equal => return None,
+                Ordering::Greater => break,
+            }
+        }
+        let mut image = Vec::with_capacity(used.next_multiple_of(8));
+        image.extend_from_slice(&self.0[..at]);
+        new.append_to(&mut image);
+        image.extend_from_slice(&self.0[at..self.used_bytes()]);
+        Some((finish(shape, image), position))
+    }
+
+    fn hints_at(self) -> usize {
+        HEADER_BYTES + self.number(LOW_LEN_AT) + self.number(HIGH_LEN_AT)
+    }
+
+    /// A number that differs whenever the node's contents do.
+    pub fn version(self) -> u64 {
+        word(self.0, node::STATE_AT)
     }
 
     /// The last hint that `seek` reaches, and the range that this node expects its child to have.
@@ -129,15 +172,8 @@ impl Draft<'_> {
         }
         image.extend_from_slice(self.low);
         image.extend_from_slice(high);
-        for hint in self.hints {
-            image.extend_from_slice(&hint.child.to_bytes());
-            image.extend_from_slice(&(hint.separator.len() as u16).to_le_bytes());
-            image.extend_from_slice(hint.separator);
-        }
-        image.resize(used.next_multiple_of(8), 0);
-        let checksum = Inner(&image).checksum(shape);
-        set_word(&mut image, node::STATE_AT, checksum);
-        image
+        self.hints.iter().for_each(|hint| hint.append_to(&mut image));
+        finish(shape, image)
     }
 
     /// Where to split hints that do not fit, so that each side gets about half their bytes.
@@ -150,4 +186,14 @@ impl Draft<'_> {
         });
         half.unwrap_or(0).max(1)
     }
+}
+
+/// Sets an image's length and checksum, and pads it to whole words.
+fn finish(shape: &Shape, mut image: Vec<u8>) -> Vec<u8> {
+    let used = image.len();
+    image[USED_AT..USED_AT + 2].copy_from_slice(&(used as u16).to_le_bytes());
+    image.resize(used.next_multiple_of(8), 0);
+    let checksum = Inner(&image).checksum(shape);
+    set_word(&mut image, node::STATE_AT, checksum);
+    image
 }

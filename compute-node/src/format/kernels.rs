@@ -93,19 +93,19 @@ pub(crate) fn count_above(numbers: &[i32; 16], bound: i32) -> usize {
     numbers.iter().filter(|&&number| number > bound).count()
 }
 
-/// Starts to bring `value` into the CPU's cache.
+/// Starts to bring the `len` bytes at `address` into the CPU's cache. They need not be valid.
 #[inline(always)]
-pub(crate) fn prefetch<T>(value: &T) {
+pub(crate) fn prefetch(address: usize, len: usize) {
     #[cfg(target_arch = "x86_64")]
-    for line in (0..size_of::<T>()).step_by(64) {
+    for line in (0..len).step_by(64) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch reads nothing.
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch never faults.
         unsafe {
-            _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).cast::<i8>().wrapping_add(line))
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address.wrapping_add(line)))
         };
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = value;
+    let _ = (address, len);
 }
 
 #[inline(never)]

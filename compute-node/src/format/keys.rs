@@ -114,7 +114,9 @@ pub(crate) fn first_bytes(key: &[u8]) -> u128 {
 /// A mask of the first `len` bytes of a word.
 #[inline(always)]
 pub(crate) fn byte_mask(len: usize) -> u64 {
-    if len >= 8 { !0 } else { (1 << (8 * len)) - 1 }
+    const MASKS: [u64; 9] =
+        [0, !0 >> 56, !0 >> 48, !0 >> 40, !0 >> 32, !0 >> 24, !0 >> 16, !0 >> 8, !0];
+    MASKS[len.min(8)]
 }
 
 /// A short key made of few different bytes, so that prefixes and extremes are common.

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::bucket::{self, Bucket, Entry};
 use super::node::{self, NodeRef, Seal, State};
 use super::record::RecordRef;
-use super::shape::{MAX_BUCKETS, MAX_SLOTS, Shape};
+use super::shape::{MAX_BUCKETS, MAX_SLOTS, Shape, specialised};
 use super::{bits, set_word, word};
 use crate::Bytes;
 
@@ -87,10 +87,18 @@ impl<'a> Leaf<'a> {
     }
 
     /// Whether every bucket is valid under `seal`, and all come from one layout of the leaf.
-    #[inline]
     pub fn buckets_agree(self, seal: Seal) -> bool {
-        self.buckets().all(|bucket| {
-            bucket.is_valid(seal) && (bucket.stamp() == self.stamp() || !follows(Rule::EqualStamps))
+        specialised!(*self.shape, |shape| {
+            let leaf = Leaf { shape, ..self };
+            for index in 0..shape.buckets {
+                let bucket = leaf.bucket(index);
+                if !bucket.is_valid(seal)
+                    || bucket.stamp() != leaf.stamp() && follows(Rule::EqualStamps)
+                {
+                    return false;
+                }
+            }
+            true
         })
     }
 
@@ -104,6 +112,7 @@ impl<'a> Leaf<'a> {
         xxh3_64_with_seed(&self.image[node::LINK_AT..HEADER_BYTES], seed)
     }
 
+    #[inline(always)]
     pub fn stamp(self) -> u32 {
         self.bucket(0).stamp()
     }
@@ -126,9 +135,11 @@ impl<'a> Leaf<'a> {
         })
     }
 
-    #[inline]
     pub fn has_records(self) -> bool {
-        self.buckets().any(|bucket| bucket.records() != 0)
+        specialised!(*self.shape, |shape| {
+            let leaf = Leaf { shape, ..self };
+            leaf.buckets().fold(0, |records, bucket| records | bucket.records()) != 0
+        })
     }
 
     pub fn records(self) -> impl Iterator<Item = RecordRef> + 'a {
@@ -202,13 +213,35 @@ pub(crate) struct Writes {
     bytes: SmallVec<[u8; 160]>,
 }
 
-impl Writes {
+/// Where an [`Editor`] notes each part of the image that is to be written.
+pub(crate) trait WriteList {
+    fn push(&mut self, image: &[u8], at: usize, len: usize);
+}
+
+/// The WRITEs of one put. No two overlap, so they can be sent straight from the image.
+#[derive(Default)]
+pub(crate) struct OnePut {
+    /// They fill this from the end, in order.
+    pub spans: [(usize, usize); 3],
+    pub count: usize,
+}
+
+impl WriteList for OnePut {
     #[inline(always)]
+    fn push(&mut self, _: &[u8], at: usize, len: usize) {
+        self.spans = [self.spans[1], self.spans[2], (at, len)];
+        self.count += 1;
+    }
+}
+
+impl WriteList for Writes {
     fn push(&mut self, image: &[u8], at: usize, len: usize) {
         self.spans.push((at as u16, len as u16));
         self.bytes.extend_from_slice(&image[at..at + len]);
     }
+}
 
+impl Writes {
     #[inline(always)]
     pub fn at(&self, leaf_offset: u64) -> PlacedWrites<'_> {
         PlacedWrites { leaf_offset, spans: self.spans.iter(), bytes: &self.bytes }
@@ -233,14 +266,14 @@ impl<'a> Iterator for PlacedWrites<'a> {
 }
 
 /// Changes the image of a locked leaf, and notes the WRITEs that do the same to the leaf itself.
-pub(crate) struct Editor<'a> {
+pub(crate) struct Editor<'a, W = Writes> {
     pub shape: &'a Shape,
     pub seal: Seal,
     pub image: &'a mut [u8],
-    pub writes: &'a mut Writes,
+    pub writes: &'a mut W,
 }
 
-impl Editor<'_> {
+impl<W: WriteList> Editor<'_, W> {
     #[inline(always)]
     fn leaf(&self) -> Leaf<'_> {
         Leaf { shape: self.shape, image: self.image }

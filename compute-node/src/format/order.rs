@@ -2,60 +2,102 @@
 
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 
+use farleaf_common::block::MAX_NODE_BYTES;
+
+use super::bucket::Bucket;
 use super::kernels::{MAX_RANKED, ranks};
 use super::keys::byte_mask;
-use super::leaf::Leaf;
+use super::page::PAGE_BYTES;
+use super::shape::{Shape, specialised};
 use super::{bits, word};
+use crate::Bytes;
 
-/// The places of a leaf's entries in key order, each as 16 times its bucket plus its slot.
+type Image = [u8; PAGE_BYTES];
+
+/// Where an inline entry lies in a leaf's image.
+#[derive(Clone, Copy, Default)]
+#[repr(align(4))]
+pub(crate) struct Spot {
+    at: u16,
+    key_len: u8,
+    value_len: u8,
+}
+
+impl Spot {
+    /// The image from the key on. The mask lets the compiler see that every copy is in bounds.
+    #[inline(always)]
+    fn bytes(self, image: &Image) -> &[u8] {
+        &image[usize::from(self.at) & (MAX_NODE_BYTES - 1)..]
+    }
+
+    #[inline(always)]
+    pub fn key(self, image: &Image) -> &[u8] {
+        &self.bytes(image)[..self.key_len.into()]
+    }
+
+    #[inline(always)]
+    pub fn entry(self, image: &Image) -> (Bytes, Bytes) {
+        let (bytes, key_len) = (self.bytes(image), usize::from(self.key_len));
+        (
+            Bytes::from_front(bytes, key_len),
+            Bytes::from_front(&bytes[key_len..], self.value_len.into()),
+        )
+    }
+}
+
+/// A leaf's entries in key order.
 pub(crate) struct Order {
-    places: [u8; 64],
+    spots: [Spot; 64],
     pub len: usize,
 }
 
 impl Order {
-    /// Sorts the entries of `leaf`, whose keys are all inline and all start with the same
+    /// Sorts the entries of a leaf whose keys are all inline and all start with the same
     /// `shared_bytes`. A key that moved while the leaf was read, and was seen twice, appears once.
-    pub fn of(leaf: Leaf<'_>, shared_bytes: usize) -> Self {
-        let (mut words, mut places, mut len) = ([0; 64], [0; 64], 0);
-        let (mut any, mut all) = (0, !0);
-        for (index, bucket) in leaf.buckets().enumerate() {
-            for slot in bits(bucket.live()) {
-                let (bytes, key_len, _) = bucket.inline(slot);
-                let skip = shared_bytes.min(key_len);
-                let next = (word(bytes, skip) & byte_mask(key_len - skip)).swap_bytes();
-                (words[len & 63], places[len & 63]) = (next, (index * 16 + slot) as u8);
-                (any, all, len) = (any | next, all & next, len + 1);
+    pub fn of(shape: &Shape, image: &Image, shared_bytes: usize) -> Self {
+        let (mut words, mut spots, mut len) = ([0; 64], [Spot::default(); 64], 0);
+        let (mut any, mut all, skip) = (0, !0, shared_bytes.min(u8::MAX.into()));
+        specialised!(*shape, |shape| {
+            for index in 0..shape.buckets {
+                let (bucket, start) =
+                    (Bucket::of(shape, image, index), shape.bucket_span(index).start);
+                for slot in bits(bucket.live()) {
+                    let (_, key_len, value_len) = bucket.inline(slot);
+                    let at = (start + Bucket::slot_at(shape, slot)) as u16;
+                    let spot = Spot { at, key_len: key_len as u8, value_len: value_len as u8 };
+                    let next =
+                        word(spot.bytes(image), skip) & byte_mask(key_len.saturating_sub(skip));
+                    (words[len & 63], spots[len & 63]) = (next.swap_bytes(), spot);
+                    (any, all, len) = (any | next, all & next, len + 1);
+                }
             }
-        }
-
-        // Ranks the 26 bits from the first in which any two keys differ, made unique by the place.
-        let shift = (any ^ all).leading_zeros().min(63);
-        let keys: [i32; MAX_RANKED] = std::array::from_fn(|i| {
-            ((words[i] << shift >> 32) as i32 & !63 ^ i32::MIN) | i32::from(places[i])
         });
-        let mut sorted = [0; 64];
-        for (&key, &rank) in keys.iter().zip(&ranks(&keys, len)).take(len) {
-            sorted[rank as usize & 63] = key;
+
+        // Ranks the 26 bits from the first in which any two keys differ, made unique by position.
+        let shift = (any ^ all).swap_bytes().leading_zeros().min(63);
+        let keys: [i32; MAX_RANKED] =
+            std::array::from_fn(|i| ((words[i] << shift >> 32) as i32 & !63 ^ i32::MIN) | i as i32);
+        let (mut order, mut sorted) = (Self { spots: [Spot::default(); 64], len }, [0; 64]);
+        for ((&key, &rank), spot) in keys[..len].iter().zip(&ranks(&keys, len)).zip(spots) {
+            (sorted[rank as usize & 63], order.spots[rank as usize & 63]) = (key >> 6, spot);
         }
-        let mut order = Self { places: sorted.map(|key| key as u8 & 63), len };
-        let pairs = sorted[..len].windows(2);
-        if pairs.fold(false, |tied, pair| tied | ((pair[0] ^ pair[1]) & !63 == 0)) {
-            order.settle_ties(leaf);
+        let ties = sorted[..len].iter().zip(&sorted[1..len.max(1)]).filter(|(a, b)| a == b).count();
+        if ties > 0 {
+            order.settle_ties(image);
         }
         order
     }
 
     #[cold]
-    fn settle_ties(&mut self, leaf: Leaf<'_>) {
-        self.places[..self.len].sort_by_key(|&place| key(leaf, place));
+    fn settle_ties(&mut self, image: &Image) {
+        self.spots[..self.len].sort_by_key(|spot| spot.key(image));
         let mut kept = 1;
         for next in 1..self.len {
-            let place = self.places[next];
-            if key(leaf, place) != key(leaf, self.places[kept - 1])
+            let spot = self.spots[next];
+            if spot.key(image) != self.spots[kept - 1].key(image)
                 || !follows(Rule::ScanDropsDoubles)
             {
-                self.places[kept] = place;
+                self.spots[kept] = spot;
                 kept += 1;
             } else {
                 mark(Mark::ScanSawKeyTwice);
@@ -64,33 +106,21 @@ impl Order {
         self.len = kept;
     }
 
-    /// The bytes from the start of the entry at `position` on, with its key's and value's lengths.
     #[inline(always)]
-    pub fn entry<'a>(&self, leaf: Leaf<'a>, position: usize) -> (&'a [u8], usize, usize) {
-        inline(leaf, self.places[position & 63])
+    pub fn spot(&self, position: usize) -> Spot {
+        self.spots[position & 63]
     }
 
     /// How many keys are below `bound`.
-    pub fn count_below(&self, leaf: Leaf<'_>, bound: &[u8]) -> usize {
-        self.places[..self.len].partition_point(|&place| key(leaf, place) < bound)
+    pub fn count_below(&self, image: &Image, bound: &[u8]) -> usize {
+        self.spots[..self.len].partition_point(|spot| spot.key(image) < bound)
     }
-}
-
-#[inline(always)]
-fn inline(leaf: Leaf<'_>, place: u8) -> (&[u8], usize, usize) {
-    leaf.bucket(usize::from(place / 16)).inline(usize::from(place % 16))
-}
-
-fn key(leaf: Leaf<'_>, place: u8) -> &[u8] {
-    let (bytes, key_len, _) = inline(leaf, place);
-    &bytes[..key_len]
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::format::leaf::tests::sample;
-    use crate::format::shape::Shape;
 
     #[test]
     fn entries_come_out_as_a_btreemap_sorts_them() {
@@ -98,9 +128,9 @@ mod tests {
         for round in 0..2_000 {
             let shape = &Shape::new(rng.u64(..), 16 * (1 + round % 3), false).unwrap();
             let (image, map) = sample(&mut rng, shape);
-            let leaf = Leaf { shape, image: &image };
-            let order = Order::of(leaf, 0);
-            let keys = order.places[..order.len].iter().map(|&place| key(leaf, place));
+            let image = image[..].try_into().unwrap();
+            let order = Order::of(shape, image, 0);
+            let keys = (0..order.len).map(|position| order.spot(position).key(image));
             assert!(keys.eq(map.keys().map(Vec::as_slice)));
         }
     }

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 use farleaf_common::block::MAX_NODE_BYTES;
 
 /// The largest node, and some slack so that a fixed-length copy may start anywhere in it.
-pub(crate) const PAGE_BYTES: usize = MAX_NODE_BYTES + 256;
+pub(crate) const PAGE_BYTES: usize = MAX_NODE_BYTES + 320;
 const MAX_SPARE_PAGES: usize = 128;
 
 #[repr(align(64))]

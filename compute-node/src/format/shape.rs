@@ -31,7 +31,34 @@ pub(crate) struct Shape {
     fingerprint_mask: u16,
 }
 
+/// Evaluates `$body` with `$shape` bound to `$of`. The body is compiled a second time for the
+/// default sizes, where its multiplications and bounds checks fold away.
+macro_rules! specialised {
+    ($of:expr, |$shape:ident| $body:expr) => {
+        if let Some(default) = $of.as_default() {
+            let $shape = &default;
+            $body
+        } else {
+            let $shape = &$of;
+            $body
+        }
+    };
+}
+pub(crate) use specialised;
+
 impl Shape {
+    /// This shape as constants, if it has the default sizes.
+    #[inline(always)]
+    pub fn as_default(&self) -> Option<Self> {
+        let (slot_bytes, slots, buckets) = (MIN_SLOT_BYTES, MAX_SLOTS, MAX_BUCKETS);
+        (self.slot_bytes == slot_bytes && self.slots == slots).then_some(Self {
+            slot_bytes,
+            slots,
+            buckets,
+            ..*self
+        })
+    }
+
     /// `tiny` nodes make splits, merges and equal fingerprints common in the simulator.
     pub fn new(salt: u64, slot_bytes: usize, tiny: bool) -> Result<Self> {
         if !(1..=MAX_SLOT_BYTES).contains(&slot_bytes) {

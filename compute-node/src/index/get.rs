@@ -10,12 +10,13 @@ use super::Index;
 use super::load::UNLOCKED_READS;
 use super::records::damaged_record;
 use crate::cluster::op::{Attempt, Op, retry};
+use crate::format::bucket::Bucket;
 use crate::format::keys::Seek;
 use crate::format::leaf::Place;
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::{Part, RecordRef};
-use crate::format::shape::Fingerprint;
+use crate::format::shape::{Fingerprint, specialised};
 use crate::{Bytes, Result};
 
 /// A key, with its hash.
@@ -70,42 +71,38 @@ impl Index {
 
     /// Answers a get from the leaf that the cache names, if it can. This only reads, so its future
     /// may be dropped at any point.
-    #[inline(always)]
     pub async fn try_get(&self, key: &[u8]) -> Option<Option<Bytes>> {
         let key = self.key(key);
         let route = self.cache.route(key.bytes)?;
         let mut page = Page::new();
-        self.read_home(route, key, &mut page).await?;
+        let session = self.cluster.session(route.addr.region()).ok()?;
+        let span = self.shape.bucket_span(key.home);
+        let (offset, into) = (route.addr.offset() + span.start as u64, &mut page[span]);
+        if session.kind != FabricKind::Shm && self.cluster.tuning.shared_reads {
+            session.read_shared(&self.cluster, offset, into).await.ok()?;
+        } else {
+            session.run(&mut [Verb::Read { offset, into }]).await.ok()?;
+        }
         match self.glance(route, key, &page) {
             Some(value) => Some(value),
             None => self.look_further(route, key, &mut page).await,
         }
     }
 
-    #[inline(always)]
-    async fn read_home(&self, route: Route, key: Key<'_>, page: &mut Page) -> Option<()> {
-        let session = self.cluster.session(route.addr.region()).ok()?;
-        let span = self.shape.bucket_span(key.home);
-        let (offset, into) = (route.addr.offset() + span.start as u64, &mut page[span]);
-        if session.kind != FabricKind::Shm && self.cluster.tuning.shared_reads {
-            session.read_shared(&self.cluster, offset, into).await.ok()
-        } else {
-            session.run(&mut [Verb::Read { offset, into }]).await.ok()
-        }
-    }
-
     /// The answer, if the home bucket in `page` is enough for one.
     #[inline(always)]
     pub(super) fn glance(&self, route: Route, key: Key<'_>, page: &Page) -> Option<Option<Bytes>> {
-        let bucket = self.leaf(&**page).bucket(key.home);
-        if !bucket.is_valid(route.seal) {
-            return None;
-        }
-        let value = match bucket.find_inline(key.bytes) {
-            Some(slot) => Some(bucket.inline_value(slot)),
-            None if bucket.has_spilled() || bucket.records() != 0 => return None,
-            None => None,
-        };
+        let value = specialised!(self.shape, |shape| {
+            let bucket = Bucket::of(shape, &**page, shape.home(key.fingerprint));
+            if !bucket.is_valid(route.seal) {
+                return None;
+            }
+            match bucket.find_inline(key.bytes) {
+                Some(slot) => Some(bucket.inline_value(slot)),
+                None if bucket.may_hide_keys() => return None,
+                None => None,
+            }
+        });
         self.count_lookup(true);
         Some(value)
     }
@@ -119,7 +116,8 @@ impl Index {
     ) -> Option<Option<Bytes>> {
         for reads in 0..UNLOCKED_READS {
             if reads > 0 {
-                self.read_home(route, key, page).await?;
+                let span = self.shape.bucket_span(key.home);
+                self.cluster.read(route.addr.plus(span.start), &mut page[span]).await.ok()?;
             }
             let home = self.leaf(&**page).bucket(key.home);
             if !home.has_seal(route.seal) {
@@ -169,7 +167,6 @@ impl Index {
     }
 
     /// Looks for `key` in some valid buckets of the leaf in `page`, and in the records they name.
-    #[inline(always)]
     pub(super) async fn lookup(
         &self,
         page: &Page,

@@ -73,6 +73,12 @@ impl Index {
         }
         let (mut guard, parent) =
             self.lock_covering(op, Seek::At(hint.separator), level + 1).await?;
+        if let Some((image, position)) = parent.inner().with_hint(&self.shape, hint) {
+            let slot = guard.log_slot(op).await?;
+            guard.rewrite(slot, parent.at.addr, &mut [], &image, Then::Unlock).await?;
+            self.cache.add_hint(parent.at, parent.inner().version(), Inner(&image), position, hint);
+            return Ok(None);
+        }
         let mut hints = parent.hints();
         match hints.binary_search_by_key(&hint.separator, |hint| hint.separator) {
             Ok(position) if hints[position] == hint => {

@@ -33,6 +33,14 @@ pub(crate) struct Riders<'a> {
     pub carried: AtomicUsize,
 }
 
+/// What is known of a key's leaf when an attempt to write begins.
+pub(super) enum Start<'a> {
+    Unknown,
+    Cached(Route),
+    /// The cached leaf is locked, and the key's home bucket is in the page.
+    Locked(Route, Guard<'a>, Page),
+}
+
 /// A locked leaf, of which at least one key's home bucket has been read and found valid.
 pub(super) struct LockedLeaf<'a> {
     index: &'a Index,
@@ -47,21 +55,54 @@ pub(super) struct LockedLeaf<'a> {
 
 impl Index {
     /// Locks the leaf that covers `key`. Returns `None` if the lock's holder did the put instead.
-    #[inline(always)]
     pub(super) async fn lock_leaf_for<'a>(
         &'a self,
         op: &mut Op,
-        cached: Option<Route>,
+        start: Start<'a>,
         key: Key<'_>,
         change: Change<'a>,
     ) -> Attempt<Option<LockedLeaf<'a>>> {
-        let route = match cached {
-            Some(route) => route,
-            None => {
+        let is_cached = !matches!(start, Start::Unknown);
+        let (route, locked) = match start {
+            Start::Locked(route, guard, page) => (route, Some((guard, page, Some(key.home)))),
+            Start::Cached(route) => (route, self.lock_route(op, route, key, change).await?),
+            Start::Unknown => {
                 self.count_lookup(false);
-                self.route_to(&self.find(op, Seek::At(key.bytes), 0).await?)
+                let route = self.route_to(&self.find(op, Seek::At(key.bytes), 0).await?);
+                (route, self.lock_route(op, route, key, change).await?)
             }
         };
+        let (writes, riders) = (Writes::default(), change.riders);
+        let mut leaf = locked.map(|(guard, page, only)| LockedLeaf {
+            index: self,
+            guard,
+            route,
+            page,
+            only,
+            writes,
+            riders,
+        });
+        if let Some(leaf) = &mut leaf {
+            let unwanted =
+                op.cancel.is_set() || op.pinned.is_some_and(|pin| pin != leaf.guard.session.id());
+            if unwanted || !leaf.is_valid() {
+                return Err(leaf.give_up(unwanted).await);
+            }
+        }
+        if is_cached {
+            self.count_lookup(true);
+        }
+        Ok(leaf)
+    }
+
+    /// Returns the lock, what was read with it, and which bucket that is if it is not all of them.
+    async fn lock_route(
+        &self,
+        op: &mut Op,
+        route: Route,
+        key: Key<'_>,
+        change: Change<'_>,
+    ) -> Attempt<Option<(Guard<'_>, Page, Option<usize>)>> {
         let (combining, riders) = (self.cluster.tuning.combining, change.riders);
         let offer = |op: &Op| {
             let value = change.value.filter(|value| self.shape.is_inline(key.bytes, value))?;
@@ -79,23 +120,10 @@ impl Index {
             only = Some(key.home).filter(|_| !(queued && combining) && riders.is_none());
             only.map_or(0..self.shape.leaf_bytes(), |home| self.shape.bucket_span(home))
         };
-        let acquired =
-            Guard::acquire(&self.cluster, op, route.addr, offer, span, &mut *page).await?;
-        let Acquired::Locked(guard) = acquired else {
-            self.count_lookup(true);
-            return Ok(None);
-        };
-        let leaf =
-            LockedLeaf { index: self, guard, route, page, only, writes: Writes::default(), riders };
-        let unwanted =
-            op.cancel.is_set() || op.pinned.is_some_and(|pin| pin != leaf.guard.session.id());
-        if unwanted || !leaf.is_valid() {
-            return Err(Box::pin(leaf.give_up(unwanted)).await);
-        }
-        if cached.is_some() {
-            self.count_lookup(true);
-        }
-        Ok(Some(leaf))
+        Ok(match Guard::acquire(&self.cluster, op, route.addr, offer, span, &mut *page).await? {
+            Acquired::Locked(guard) => Some((guard, page, only)),
+            Acquired::Served => None,
+        })
     }
 }
 
@@ -119,7 +147,7 @@ impl LockedLeaf<'_> {
         }
     }
 
-    async fn give_up(mut self, unwanted: bool) -> Fault {
+    async fn give_up(&mut self, unwanted: bool) -> Fault {
         self.guard.unlock().await;
         if !unwanted {
             return Fault::Again;
@@ -144,7 +172,6 @@ impl LockedLeaf<'_> {
         Ok(())
     }
 
-    #[inline(always)]
     pub async fn find(&mut self, key: Key<'_>, part: Part) -> Attempt<Option<Found>> {
         let mut buckets = key.home..key.home + 1;
         loop {
@@ -182,7 +209,6 @@ impl LockedLeaf<'_> {
     }
 
     /// Sends the planned WRITEs, along with those of any queued puts, and unlocks.
-    #[inline(always)]
     pub async fn commit(&mut self, blocks: &mut [Block]) -> Attempt<()> {
         if !blocks.is_empty() {
             Box::pin(self.guard.write_ahead(blocks)).await?;

@@ -26,13 +26,36 @@ const VALUE_BATCH_BYTES: usize = 1 << 20;
 
 /// The entries of one leaf that the scan has yet to yield.
 enum Chunk {
-    Inline {
-        page: Page,
-        order: Order,
-        positions: Range<usize>,
-    },
+    /// A leaf with no records. It is sorted when its turn comes, if it ever does.
+    Inline { page: Page, shared_bytes: usize, from: Option<Bytes>, to: Option<Bytes> },
     /// In the order of the scan.
     Mixed(VecDeque<(Bytes, Value)>),
+}
+
+/// The leaf with no records that is being yielded.
+struct Sorted {
+    page: Page,
+    order: Order,
+    positions: Range<usize>,
+}
+
+impl Sorted {
+    fn new(
+        index: &Index,
+        page: Page,
+        shared_bytes: usize,
+        from: Option<Bytes>,
+        to: Option<Bytes>,
+    ) -> Self {
+        let order = Order::of(&index.shape, &page, shared_bytes);
+        let start = from.map_or(0, |from| order.count_below(&page, &from));
+        let end = to.map_or(order.len, |to| order.count_below(&page, &to));
+        Self { page, order, positions: start..end }
+    }
+
+    fn keys(self) -> impl Iterator<Item = Bytes> {
+        self.positions.map(move |position| self.order.spot(position).key(&self.page).into())
+    }
 }
 
 enum Value {
@@ -51,6 +74,7 @@ pub(crate) enum Step {
 pub(crate) struct Cursor {
     /// The keys that have not been read yet, if any.
     unread: Option<KeyRange>,
+    sorted: Option<Sorted>,
     chunks: VecDeque<Chunk>,
     backward: bool,
     leaves_ahead: usize,
@@ -63,6 +87,7 @@ impl Cursor {
     pub fn new(range: KeyRange) -> Self {
         Self {
             unread: Some(range).filter(|range| !range.is_empty()),
+            sorted: None,
             chunks: VecDeque::new(),
             backward: false,
             leaves_ahead: FIRST_LEAVES,
@@ -77,15 +102,12 @@ impl Cursor {
 
     /// Goes on from the other end of what has not been yielded.
     pub fn turn(&mut self, index: &Index) {
-        let mut keys = Vec::new();
+        let mut keys: Vec<_> = self.sorted.take().into_iter().flat_map(Sorted::keys).collect();
         for chunk in self.chunks.drain(..) {
             match chunk {
                 Chunk::Mixed(entries) => keys.extend(entries.into_iter().map(|(key, _)| key)),
-                Chunk::Inline { page, order, positions } => {
-                    keys.extend(positions.map(|position| {
-                        let (bytes, key_len, _) = order.entry(index.leaf(&*page), position);
-                        Bytes::from_front(bytes, key_len)
-                    }))
+                Chunk::Inline { page, shared_bytes, from, to } => {
+                    keys.extend(Sorted::new(index, page, shared_bytes, from, to).keys());
                 }
             }
         }
@@ -100,39 +122,44 @@ impl Cursor {
         (self.backward, self.leaves_ahead) = (!self.backward, FIRST_LEAVES);
     }
 
+    /// The next entry, if it is in the leaf that is already sorted. Otherwise take a [`step`](Self::step).
     #[inline(always)]
+    pub fn next_sorted(&mut self) -> Option<(Bytes, Bytes)> {
+        let Sorted { page, order, positions } = self.sorted.as_mut().filter(|_| self.limit > 0)?;
+        let position = if self.backward { positions.next_back() } else { positions.next() }?;
+        self.limit -= 1;
+        Some(order.spot(position).entry(page))
+    }
+
     pub fn step(&mut self, index: &Index) -> Step {
-        if self.limit == 0 {
-            return Step::End;
-        }
-        loop {
-            match self.chunks.front_mut() {
-                Some(Chunk::Inline { page, order, positions }) => {
-                    if let Some(position) =
-                        if self.backward { positions.next_back() } else { positions.next() }
-                    {
-                        let (bytes, key_len, value_len) =
-                            order.entry(index.leaf(&**page), position);
-                        self.limit -= 1;
-                        let value = Bytes::from_front(&bytes[key_len..], value_len);
-                        return Step::Entry(Bytes::from_front(bytes, key_len), value);
-                    }
-                }
-                Some(Chunk::Mixed(entries)) => match entries.pop_front() {
-                    Some((key, Value::Here(value))) => {
-                        self.limit -= 1;
-                        return Step::Entry(key, value);
-                    }
-                    Some(far) => {
-                        entries.push_front(far);
-                        return Step::Fill;
-                    }
-                    None => {}
-                },
-                None => return if self.unread.is_some() { Step::Fill } else { Step::End },
+        while self.limit > 0 {
+            if let Some((key, value)) = self.next_sorted() {
+                return Step::Entry(key, value);
             }
-            self.chunks.pop_front();
+            match self.chunks.pop_front() {
+                Some(Chunk::Inline { page, shared_bytes, from, to }) => {
+                    self.sorted = Some(Sorted::new(index, page, shared_bytes, from, to));
+                }
+                Some(Chunk::Mixed(mut entries)) => {
+                    let step = match entries.pop_front() {
+                        None => continue,
+                        Some((key, Value::Here(value))) => {
+                            self.limit -= 1;
+                            Step::Entry(key, value)
+                        }
+                        Some(far) => {
+                            entries.push_front(far);
+                            Step::Fill
+                        }
+                    };
+                    self.chunks.push_front(Chunk::Mixed(entries));
+                    return step;
+                }
+                None if self.unread.is_some() => return Step::Fill,
+                None => break,
+            }
         }
+        Step::End
     }
 
     /// Reads more. After an error the scan is over.
@@ -267,12 +294,9 @@ impl Cursor {
             entries.dedup_by(|a, b| a.0 == b.0 && follows(Rule::ScanDropsDoubles));
             Chunk::Mixed(entries.into())
         } else {
-            let order = Order::of(leaf, range.shared_bytes());
-            let start =
-                if unread.low > range.low { order.count_below(leaf, &unread.low) } else { 0 };
-            let end = unread.high.as_ref().filter(|_| Self::ends_in(unread, &range, false));
-            let end = end.map_or(order.len, |high| order.count_below(leaf, high));
-            Chunk::Inline { page, order, positions: start..end }
+            let from = (unread.low > range.low).then(|| unread.low.clone());
+            let to = unread.high.as_ref().filter(|_| Self::ends_in(unread, &range, false)).cloned();
+            Chunk::Inline { page, shared_bytes: range.shared_bytes(), from, to }
         };
         self.chunks.push_back(chunk);
         if Self::ends_in(unread, &range, self.backward) {

@@ -3,11 +3,15 @@
 use super::Index;
 use super::get::{Found, Key};
 use super::hints::Unhinted;
-use super::locked::{LockedLeaf, Riders};
+use super::locked::{LockedLeaf, Riders, Start};
 use crate::cluster::op::{Attempt, Op, retry};
-use crate::format::bucket::Entry;
+use crate::format::bucket::{Bucket, Entry};
+use crate::format::leaf::{Editor, OnePut};
 use crate::format::node::Route;
+use crate::format::page::Page;
 use crate::format::record::Part;
+use crate::format::shape::{Shape, specialised};
+use crate::lock::{Guard, Swift};
 use crate::{Bytes, Result};
 
 /// A delete that leaves at most this many entries in a bucket looks at whether to merge the leaf.
@@ -56,9 +60,31 @@ impl Index {
     pub async fn write(&self, op: &mut Op, key: &[u8], change: Change<'_>) -> Result<Outcome> {
         self.shape.admit(key, change.value.unwrap_or_default())?;
         let key = self.key(key);
-        let mut cached = self.cache.route(key.bytes);
-        let (outcome, sequel) =
-            retry!(&self.cluster, op, self.try_write(op, cached.take(), key, change).await)?;
+        let mut start = self.cache.route(key.bytes).map_or(Start::Unknown, Start::Cached);
+        if let (Start::Cached(route), Change { expect: None, value: Some(value), riders: None }) =
+            (&start, change)
+            && self.shape.is_inline(key.bytes, value)
+        {
+            let (route, span, mut page) = (*route, self.shape.bucket_span(key.home), Page::new());
+            let plan = |page: &mut Page| {
+                let wanted = !op.cancel.is_set();
+                wanted.then(|| {
+                    specialised!(self.shape, |shape| plan_at_home(shape, route, key, value, page))
+                })?
+            };
+            match Guard::swiftly(&self.cluster, route.addr, span, &mut page, plan).await {
+                Swift::Sent(Ok(())) => {
+                    self.count_lookup(true);
+                    return Ok(Outcome::Done);
+                }
+                Swift::Sent(Err(failure)) => op.recover(&self.cluster, failure.of_commit()).await?,
+                Swift::Locked(guard) => start = Start::Locked(route, guard, page),
+                Swift::Busy => {}
+            }
+        }
+        let (outcome, sequel) = retry!(&self.cluster, op, {
+            self.try_write(op, std::mem::replace(&mut start, Start::Unknown), key, change).await
+        })?;
         match sequel {
             Sequel::Nothing => {}
             Sequel::AddHint(new) => self.add_hint(op, 0, new.separator, new.child).await,
@@ -67,15 +93,14 @@ impl Index {
         Ok(outcome)
     }
 
-    #[inline(always)]
-    async fn try_write(
-        &self,
+    async fn try_write<'a>(
+        &'a self,
         op: &mut Op,
-        cached: Option<Route>,
+        start: Start<'a>,
         key: Key<'_>,
-        change: Change<'_>,
+        change: Change<'a>,
     ) -> Attempt<(Outcome, Sequel)> {
-        let Some(mut leaf) = self.lock_leaf_for(op, cached, key, change).await? else {
+        let Some(mut leaf) = self.lock_leaf_for(op, start, key, change).await? else {
             return Ok((Outcome::Done, Sequel::Nothing));
         };
         let old =
@@ -105,7 +130,6 @@ impl Index {
         Ok((outcome, sequel))
     }
 
-    #[inline(always)]
     async fn put(
         &self,
         op: &mut Op,
@@ -134,4 +158,27 @@ impl Index {
         }
         leaf.commit(&mut blocks).await.map(|()| Sequel::Nothing)
     }
+}
+
+/// Plans the put of an inline entry, if its home bucket is valid and is all that the put needs.
+#[inline(always)]
+fn plan_at_home(
+    shape: &Shape,
+    route: Route,
+    key: Key<'_>,
+    value: &[u8],
+    page: &mut Page,
+) -> Option<OnePut> {
+    let home = shape.home(key.fingerprint);
+    let bucket = Bucket::of(shape, &**page, home);
+    if !bucket.is_valid(route.seal) {
+        return None;
+    }
+    let old = bucket.find_inline(key.bytes);
+    if old.is_none() && (bucket.may_hide_keys() || bucket.len() >= shape.bucket_capacity()) {
+        return None;
+    }
+    let mut writes = OnePut::default();
+    let mut editor = Editor { shape, seal: route.seal, image: &mut **page, writes: &mut writes };
+    editor.put(home, &Entry::Inline { key: key.bytes, value }, old).then_some(writes)
 }

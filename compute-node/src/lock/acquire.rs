@@ -6,7 +6,7 @@ use std::sync::Arc;
 use farleaf_common::control::SessionState;
 use farleaf_common::ids::{FarAddr, SessionId};
 use farleaf_common::probe::{Mark, Rule, follows, mark};
-use farleaf_fabric::{CasTarget, Verb};
+use farleaf_fabric::Verb;
 
 use super::guard::Hold;
 use super::{Guard, Offer, Turn, lock_of};
@@ -42,7 +42,6 @@ impl<'a> Guard<'a> {
 
     /// Locks the node at `addr`, unless the holder takes the `offer`. It reads the bytes that
     /// `span` picks, given whether other threads are queued, to the same place in `image`.
-    #[inline(always)]
     pub async fn acquire(
         cluster: &'a Arc<Cluster>,
         op: &mut Op,
@@ -94,7 +93,7 @@ impl<'a> Guard<'a> {
     }
 
     #[inline(always)]
-    fn try_local(&mut self) -> bool {
+    pub(super) fn try_local(&mut self) -> bool {
         let taken = !self.cluster.tuning.local_queues || self.session.locks.try_acquire(self.lock);
         if taken {
             self.hold = Hold::Local;
@@ -130,7 +129,6 @@ impl<'a> Guard<'a> {
     }
 
     /// One CAS on the server's lock, with the READ behind it. Returns the holder if it fails.
-    #[inline(always)]
     async fn try_server(
         &mut self,
         expect: u64,
@@ -138,7 +136,7 @@ impl<'a> Guard<'a> {
         into: &mut [u8],
     ) -> Attempt<Option<SessionId>> {
         let (mut found, swap) = (0, self.session.id().0);
-        let cas = Verb::Cas { target: CasTarget::Lock(self.lock), expect, swap, found: &mut found };
+        let cas = self.lock_verb(expect, &mut found);
         self.session.run(&mut [cas, Verb::Read { offset, into }]).await?;
         // This session's own number in the lock proves nothing: another thread may have put it there.
         if found == expect || found == swap && !follows(Rule::OwnSessionProvesNothing) {

@@ -120,7 +120,6 @@ impl<'a> Guard<'a> {
     }
 
     /// Sends `writes`, each to its pool offset, after the new `blocks` that they name.
-    #[inline(always)]
     pub async fn commit<'w>(
         &mut self,
         blocks: &mut [Block],
@@ -162,7 +161,12 @@ impl<'a> Guard<'a> {
     }
 
     #[inline(always)]
-    fn unlock_verb<'v>(&self, found: &'v mut u64) -> Verb<'v> {
+    pub(super) fn lock_verb<'v>(&self, expect: u64, found: &'v mut u64) -> Verb<'v> {
+        Verb::Cas { target: CasTarget::Lock(self.lock), expect, swap: self.session.id().0, found }
+    }
+
+    #[inline(always)]
+    pub(super) fn unlock_verb<'v>(&self, found: &'v mut u64) -> Verb<'v> {
         Verb::Cas {
             target: CasTarget::Lock(self.lock),
             expect: self.session.id().0,
@@ -193,7 +197,7 @@ impl<'a> Guard<'a> {
     }
 
     #[inline(always)]
-    fn release_local(&mut self) {
+    pub(super) fn release_local(&mut self) {
         self.hold = Hold::Nothing;
         if self.cluster.tuning.local_queues {
             self.session.locks.release(self.lock);

@@ -9,6 +9,7 @@ mod guard;
 mod local;
 #[cfg(all(test, feature = "shuttle"))]
 mod schedules;
+mod swift;
 
 use farleaf_common::ids::FarAddr;
 
@@ -19,6 +20,7 @@ use crate::format::node::Route;
 pub(crate) use acquire::Acquired;
 pub(crate) use guard::{Guard, Then};
 pub(crate) use local::{LocalLocks, Turn, Waiter};
+pub(crate) use swift::Swift;
 
 /// A put, of an entry that fits in a slot, that waits for its leaf's lock.
 pub(crate) struct Offer {

@@ -260,10 +260,14 @@ impl Memory {
                     if std::mem::take(&mut unflushed) {
                         fence(Ordering::SeqCst);
                     }
-                    self.read(*offset, into)?;
+                    // SAFETY: the first pass found the range to be whole words in bounds.
+                    unsafe { copy::load(self.base.byte_add(*offset as usize), into) };
+                    fence(Ordering::Acquire);
                 }
                 Verb::Write { offset, from } => {
-                    self.write(*offset, from)?;
+                    fence(Ordering::Release);
+                    // SAFETY: as for a READ.
+                    unsafe { copy::store(self.base.byte_add(*offset as usize), from) };
                     unflushed = true;
                 }
                 Verb::Cas { target, expect, swap, found } => {
