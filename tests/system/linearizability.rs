@@ -33,7 +33,7 @@ fn histories_of_racing_processes_are_linearizable_and_their_scans_miss_nothing()
         });
     });
     let cluster = cluster(2, 64 << 20);
-    let spawn = |process: u32| children.spawn(&[&cluster.url(), &process.to_string()]);
+    let spawn = |process: u32| children.spawn(&[cluster.url(), &process.to_string()]);
     let mut processes: Vec<_> = (0..PROCESSES).map(spawn).collect();
     processes.iter().for_each(|process| assert_eq!(process.line(), "ready"));
     processes.iter_mut().for_each(|process| process.tell("go"));

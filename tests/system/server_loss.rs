@@ -14,8 +14,14 @@ fn entries() -> impl Iterator<Item = ([u8; 8], Vec<u8>)> {
 /// Two servers, and a tree that has nodes on both.
 fn two_servers() -> ([ServerProcess; 2], Client, Tree) {
     let servers = ["0", "1"].map(|id| ServerProcess::start(&["--id", id]));
-    let client =
-        Client::builder().timeout(Duration::from_secs(2)).connect(url_of(&servers)).unwrap();
+    // On rdma the tests run on an emulated CPU.
+    let timeout =
+        Duration::from_secs(if crate::support::fabric() == memory_server::FabricKind::Rdma {
+            15
+        } else {
+            2
+        });
+    let client = Client::builder().timeout(timeout).connect(url_of(&servers)).unwrap();
     let tree = client.open_tree("t").unwrap();
     tree.put_many(&Vec::from_iter(entries())).unwrap();
     assert_eq!(Vec::from_iter(tree.check().unwrap().bytes_by_node.into_keys()), [0, 1]);

@@ -39,6 +39,8 @@ impl Children {
     pub fn spawn_with(&self, arguments: &[&str], wrap: impl FnOnce(Command) -> Command) -> Process {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args([&self.test, "--exact", "--include-ignored", "--nocapture"]);
+        // With more threads, the harness prints a line of its own once a test has run for a minute.
+        command.arg("--test-threads=1");
         command.env(ARGUMENTS, arguments.join("\n"));
         let child = Process::spawn(wrap(command));
         while child.line() != BEGIN {}
