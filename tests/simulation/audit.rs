@@ -24,9 +24,8 @@ pub async fn connect(run: &Run) -> AsyncClient {
 }
 
 pub async fn audit(run: &Run, rng: &mut Rng) {
-    let Chaos { longest_stall_ns, .. } = run.scenario.chaos;
     let gentle =
-        Chaos { tear: 0, shred: 0, instant: 900, stall: 0, stall_within: 0, longest_stall_ns };
+        Chaos { tear: 0, shred: 0, instant: 900, stall: 0, stall_within: 0, ..run.scenario.chaos };
     run.cluster.sim.set_pace(Pace::Chaos(gentle));
     for server in &run.cluster.servers {
         server.await_no_sessions().await;

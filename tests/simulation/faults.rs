@@ -70,8 +70,9 @@ impl Fault {
                 process.kill();
             })),
             Self::Death | Self::BrokenBatch => {
-                let pieces = rng.u32(..40);
-                process.set_fuse(self.mishap().map(|mishap| Fuse { pieces, mishap }));
+                // Half of them wait for a whole node to be written.
+                let (pieces, write_bytes) = (rng.u32(..20), pick(rng, &[0, 150]));
+                process.set_fuse(self.mishap().map(|mishap| Fuse { pieces, write_bytes, mishap }));
             }
             Self::Fencing => {
                 let (link, paused) = (rng.choice(victim.open_links()), rng.bool());

@@ -55,7 +55,7 @@ impl Cluster {
         {
             let mishap = mishaps[(roll >> 8) as usize % mishaps.len()];
             let pieces = (roll >> 32) as u32 % (2 << ((roll >> 16) % 5));
-            victim.set_fuse(Some(Fuse { pieces, mishap }));
+            victim.set_fuse(Some(Fuse { pieces, write_bytes: 0, mishap }));
         }
     }
 }

@@ -9,6 +9,10 @@ pub fn parse(name: &str) -> Result<Rule, String> {
     rule.copied().ok_or_else(|| format!("the rules are {:?}", Rule::ALL))
 }
 
+/// Rules that only save time, so that no seed is expected to fail without them. A live node whose
+/// hint is dropped is still reached by its link, and the next search puts the hint back.
+const ONLY_FOR_SPEED: [Rule; 1] = [Rule::DropOnlyMatchingHint];
+
 /// The first seed to fail without `rule`, of `seeds` without faults and as many with.
 fn search(rule: Rule, seeds: u64) -> Result<Option<Failure>, String> {
     const STRIDE: u64 = 100;
@@ -31,6 +35,10 @@ fn search(rule: Rule, seeds: u64) -> Result<Option<Failure>, String> {
 pub fn search_all(rules: &[Rule], seeds: u64) -> Result<(), String> {
     let mut missed = Vec::new();
     for &rule in rules {
+        if rules.len() > 1 && ONLY_FOR_SPEED.contains(&rule) {
+            println!("{rule:?}: skipped, since it only saves time");
+            continue;
+        }
         let Some(Failure { seed, setting, message }) = search(rule, seeds)? else {
             println!("{rule:?}: NOT CAUGHT in {seeds} seeds");
             missed.push(rule);

@@ -73,6 +73,68 @@ pub fn pick<T: Copy>(rng: &mut Rng, values: &[T]) -> T {
 
 impl Scenario {
     pub fn draw(rng: &mut Rng, with_faults: bool) -> Self {
+        let mut scenario = Self::draw_freely(rng, with_faults);
+        match rng.u8(..24) {
+            0..3 => scenario.crowd_one_leaf(rng),
+            3 => scenario.share_reads(rng),
+            4..9 => scenario.race_merges(rng),
+            9 if with_faults => scenario.interrupt_loads(rng),
+            _ => {}
+        }
+        scenario
+    }
+
+    /// So few keys that one leaf spills, splits and merges back, under scans that stall between
+    /// its two buckets.
+    fn crowd_one_leaf(&mut self, rng: &mut Rng) {
+        const SECOND_BUCKET_WORD: usize = 18;
+        self.key_count = rng.usize(4..7);
+        (self.spread, self.phase_actions) = (self.key_count, pick(rng, &[10, 20]));
+        (self.key_style, self.slot_bytes, self.long_value_percent) = (KeyStyle::Short, 16, 0);
+        (self.clients, self.tasks_per_client) = (pick(rng, &[2, 3, 4]), 1);
+        self.weights = vec![(Action::Write, 100), (Action::Scan, 60), (Action::Get, 20)];
+        self.chaos = Chaos {
+            tear: 1024,
+            seam: SECOND_BUCKET_WORD,
+            stall: 0,
+            stall_within: pick(rng, &[40, 120]),
+            longest_stall_ns: 2_000_000,
+            ..self.chaos
+        };
+    }
+
+    /// Splits and merges side by side, many of which are held up or cut short.
+    fn race_merges(&mut self, rng: &mut Rng) {
+        if !self.faults.is_empty() {
+            self.faults = vec![Fault::BrokenBatch, pick(rng, &[Fault::BrokenBatch, Fault::Death])];
+            self.fault_per_mille = 150;
+        }
+        self.geometry.lock_count = 64;
+        (self.clients, self.tasks_per_client) = pick(rng, &[(2, 5), (3, 3), (4, 1)]);
+        self.key_count = pick(rng, &[7, 10, 20]);
+        self.phase_actions = self.key_count as u32 * pick(rng, &[2, 3]);
+        (self.spread, self.contrary_percent) = (pick(rng, &[2, self.key_count]), 0);
+        self.weights = vec![(Action::Write, 100), (Action::Get, 15)];
+        self.triggers = [Mark::FrozenSeen, Mark::LeafMerged, Mark::BuriedByHelper];
+    }
+
+    /// Many tasks of each client reading the same bucket.
+    fn share_reads(&mut self, rng: &mut Rng) {
+        (self.key_count, self.spread, self.contrary_percent) = (2, 2, 25);
+        (self.clients, self.tasks_per_client, self.long_value_percent) = (2, 8, 0);
+        self.weights = vec![(Action::Write, 100), (Action::Get, pick(rng, &[300, 800]))];
+        (self.chaos.stall, self.chaos.instant) = (60, 0);
+    }
+
+    /// Sweeps that come while trees are being built.
+    fn interrupt_loads(&mut self, rng: &mut Rng) {
+        self.faults = vec![Fault::Blackout, pick(rng, &[Fault::Fencing, Fault::Restart])];
+        (self.collector, self.actions) = (false, 80);
+        self.fault_per_mille = 60;
+        self.weights = vec![(Action::Write, 100), (Action::Manage, 200)];
+    }
+
+    fn draw_freely(rng: &mut Rng, with_faults: bool) -> Self {
         let key_count = pick(rng, &[4, 6, 8, 12, 12, 20, 20, 36, 36, 70]);
         let weights = [
             (Action::Get, &[5, 30, 80][..]),

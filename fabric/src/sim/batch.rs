@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::pace::chance;
+use super::pace::{Chaos, chance};
 use crate::memory::{LockTable, Memory};
 use crate::{CasTarget, FabricError, Verb};
 
@@ -87,8 +87,8 @@ impl Batch {
         Ok(())
     }
 
-    /// Cuts each verb at a few words, or with the chance `shred` at all of them, and shuffles.
-    pub fn tear(&mut self, rng: &mut Rng, shred: u32) {
+    /// Cuts each verb at a few words, or now and then at all of them, and shuffles the pieces.
+    pub fn tear(&mut self, rng: &mut Rng, &Chaos { shred, seam, .. }: &Chaos) {
         /// Longer verbs are never shredded: it would only be slow.
         const MAX_SHRED_WORDS: usize = 64;
         self.pieces.clear();
@@ -97,6 +97,11 @@ impl Batch {
             let shredded = words <= MAX_SHRED_WORDS && chance(rng, shred);
             let mut cuts = if shredded { words } else { rng.usize(..3) };
             let mut start = 0;
+            if cuts == 1 && seam < words && rng.bool() {
+                self.pieces.push(Piece { verb, words: 0..seam });
+                work.pieces_left += 1;
+                (start, cuts) = (seam, 0);
+            }
             while cuts > 0 && start + 1 < words {
                 let end = if shredded { start + 1 } else { rng.usize(start + 1..words) };
                 self.pieces.push(Piece { verb, words: start..end });
@@ -115,6 +120,11 @@ impl Batch {
     /// Whether the batch may be reported complete: WRITEs that nothing follows need not have landed.
     pub fn is_answered(&self) -> bool {
         self.work.iter().all(|work| work.op == Op::Write || work.pieces_left == 0)
+    }
+
+    pub fn longest_write_bytes(&self) -> usize {
+        let writes = self.work.iter().filter(|work| work.op == Op::Write);
+        writes.map(|work| work.bytes.len()).max().unwrap_or(0)
     }
 
     pub fn ends_in_write(&self) -> bool {

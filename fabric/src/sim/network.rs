@@ -22,6 +22,8 @@ pub struct ServerId(usize);
 pub struct Fuse {
     /// How many more pieces land first. For all but a stall, only those that change memory count.
     pub pieces: u32,
+    /// Only batches with a WRITE of at least this size count.
+    pub write_bytes: usize,
     /// What happens then.
     pub mishap: Mishap,
 }
@@ -102,11 +104,13 @@ impl World {
                 nic.serve(&mut server.queues, self.now_ns, &flight.batch.work) - self.now_ns
             }
             Pace::Chaos(chaos) => {
-                let doomed = self.processes[process].fuse.is_some_and(|fuse| fuse.pieces < 16);
+                let doomed = self.processes[process].fuse.is_some_and(|fuse| {
+                    fuse.pieces < 16 && flight.batch.longest_write_bytes() >= fuse.write_bytes
+                });
                 flight.torn =
                     doomed || flight.batch.ends_in_write() || chance(&mut self.rng, chaos.tear);
                 if flight.torn {
-                    flight.batch.tear(&mut self.rng, chaos.shred);
+                    flight.batch.tear(&mut self.rng, &chaos);
                 } else if !fenced && chance(&mut self.rng, chaos.instant) {
                     flight.batch.finish(&server.target);
                     flight.batch.deliver(verbs);
@@ -170,7 +174,8 @@ impl World {
     fn burn_fuse(&mut self, process: usize, slot: u32, changed: bool) -> u64 {
         let Some(fuse) = &mut self.processes[process].fuse else { return 0 };
         let mishap = fuse.mishap;
-        if !changed && !matches!(mishap, Mishap::Stall(_)) {
+        let counts = changed || matches!(mishap, Mishap::Stall(_));
+        if !counts || self.flights[slot].batch.longest_write_bytes() < fuse.write_bytes {
             return 0;
         }
         if fuse.pieces > 0 {

@@ -23,6 +23,8 @@ pub struct Chaos {
     pub tear: u32,
     /// That a verb of a torn batch is cut at every word, and not at a few.
     pub shred: u32,
+    /// A number of words after which longer verbs are often cut in two.
+    pub seam: usize,
     /// That a batch which is not torn is done by the time it is posted, as on shared memory.
     pub instant: u32,
     /// That a stall comes before a batch, before its completion, or before a task runs.
@@ -40,6 +42,7 @@ impl Chaos {
         Self {
             tear: pick(&[100, 400, 800, 1024]),
             shred: pick(&[0, 0, 10, 60]),
+            seam: pick(&[1, 4, 8, 16]) as usize,
             instant: pick(&[0, 0, 0, 300, 900]),
             stall: pick(&[0, 5, 20, 60]),
             stall_within: pick(&[0, 10, 40, 120]),

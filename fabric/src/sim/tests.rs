@@ -107,7 +107,7 @@ fn only_the_promised_pairs_of_verbs_keep_their_order() {
 fn a_failed_batch_runs_a_prefix_and_may_land_until_it_is_fenced() {
     let seen = outcomes(async |rig| {
         let pieces = rig.sim.random() as u32 % 3;
-        rig.process.set_fuse(Some(Fuse { pieces, mishap: Mishap::BreakLink }));
+        rig.process.set_fuse(Some(Fuse { pieces, write_bytes: 0, mishap: Mishap::BreakLink }));
         let writes = [(8, &ONES[..16]), (24, &ONES[..8])];
         let [first, second] = writes.map(|(offset, from)| Verb::Write { offset, from });
         let result = run(&rig.link, &mut [cas(0, &mut 0), first, second, cas(64, &mut 0)]).await;
