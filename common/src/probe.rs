@@ -72,6 +72,8 @@ listed! {
         OwnSessionProvesNothing,
         /// A lock is taken over only when the server says its holder is finished.
         NoLockBrokenByClock,
+        /// What is read under a lock counts as damage only if the lock's session outlasts the read.
+        DamageOnlyUnderLiveLock,
         /// A group of readers closes before its READ is posted.
         GroupClosesBeforePost,
         /// No combined write is answered before its batch completes.

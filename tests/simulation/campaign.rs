@@ -117,16 +117,25 @@ impl Marks {
     }
 }
 
-/// Plays `seeds` without faults and then with them. Fails if any seed does, or if some rare path
-/// was never taken.
-pub fn both_ways(seeds: Range<u64>) -> Result<[Outcome; 2], String> {
+/// Plays `seeds` without faults and with them, telling `progress` how many have passed each way.
+/// Fails if any seed does, or if some rare path was never taken.
+pub fn both_ways(seeds: Range<u64>, progress: impl Fn(u64)) -> Result<[Outcome; 2], String> {
+    const STRIDE: u64 = 5000;
     const MAX_REPORTED: usize = 8;
-    let play = |faults| {
-        let outcome = Setting { faults, without: None }.campaign(seeds.clone(), MAX_REPORTED);
-        let reports: Vec<_> = outcome.failures.iter().map(Failure::to_string).collect();
-        if reports.is_empty() { Ok(outcome) } else { Err(reports.join("\n\n")) }
-    };
-    let outcomes = [play(false)?, play(true)?];
+    let mut outcomes = [Outcome::default(), Outcome::default()];
+    for from in seeds.clone().step_by(STRIDE as usize) {
+        for (faults, total) in [false, true].into_iter().zip(&mut outcomes) {
+            let part = from..seeds.end.min(from + STRIDE);
+            let outcome = Setting { faults, without: None }.campaign(part, MAX_REPORTED);
+            if !outcome.failures.is_empty() {
+                let reports: Vec<_> = outcome.failures.iter().map(Failure::to_string).collect();
+                return Err(reports.join("\n\n"));
+            }
+            total.seeds += outcome.seeds;
+            total.marks.0.iter_mut().zip(outcome.marks.0).for_each(|(sum, more)| *sum += more);
+        }
+        progress(outcomes[1].seeds);
+    }
     let is_missed = |mark: &&Mark| outcomes.iter().all(|outcome| outcome.marks.seeds(**mark) == 0);
     match Mark::ALL.iter().filter(is_missed).collect::<Vec<_>>() {
         missed if missed.is_empty() => Ok(outcomes),

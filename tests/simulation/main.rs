@@ -87,7 +87,9 @@ fn main() -> ExitCode {
 }
 
 fn long_campaign(from: u64, seeds: u64) -> Result<(), String> {
-    let [calm, faulty] = campaign::both_ways(from..from + seeds)?;
+    let [calm, faulty] = campaign::both_ways(from..from + seeds, |passed| {
+        eprintln!("{passed} of {seeds} have passed")
+    })?;
     println!("{:<28} {:>14} {:>14}", "seeds that took the path", "without faults", "with faults");
     for &mark in Mark::ALL {
         let name = format!("{mark:?}");
@@ -99,7 +101,7 @@ fn long_campaign(from: u64, seeds: u64) -> Result<(), String> {
 
 #[test]
 fn two_thousand_seeds_pass_without_faults_and_with_them_and_take_every_rare_path() {
-    if let Err(message) = campaign::both_ways(0..2000) {
+    if let Err(message) = campaign::both_ways(0..2000, |_| {}) {
         panic!("{message}");
     }
 }

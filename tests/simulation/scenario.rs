@@ -79,6 +79,7 @@ impl Scenario {
             3 => scenario.share_reads(rng),
             4..9 => scenario.race_merges(rng),
             9 if with_faults => scenario.interrupt_loads(rng),
+            10 if with_faults => scenario.fence_lock_holders(rng),
             _ => {}
         }
         scenario
@@ -88,17 +89,19 @@ impl Scenario {
     /// its two buckets.
     fn crowd_one_leaf(&mut self, rng: &mut Rng) {
         const SECOND_BUCKET_WORD: usize = 18;
-        self.key_count = rng.usize(4..7);
+        self.key_count = pick(rng, &[4, 5, 5]);
         (self.spread, self.phase_actions) = (self.key_count, pick(rng, &[10, 20]));
         (self.key_style, self.slot_bytes, self.long_value_percent) = (KeyStyle::Short, 16, 0);
-        (self.clients, self.tasks_per_client) = (pick(rng, &[2, 3, 4]), 1);
+        (self.clients, self.tasks_per_client) = (pick(rng, &[3, 6]), 1);
+        (self.contrary_percent, self.actions) = (pick(rng, &[10, 40]), 700);
         self.weights = vec![(Action::Write, 100), (Action::Scan, 60), (Action::Get, 20)];
         self.chaos = Chaos {
             tear: 1024,
             seam: SECOND_BUCKET_WORD,
             stall: 0,
-            stall_within: pick(rng, &[40, 120]),
-            longest_stall_ns: 2_000_000,
+            stall_within: 0,
+            stall_within_reads: pick(rng, &[200, 500]),
+            longest_stall_ns: pick(rng, &[200_000, 800_000]),
             ..self.chaos
         };
     }
@@ -124,6 +127,15 @@ impl Scenario {
         (self.clients, self.tasks_per_client, self.long_value_percent) = (2, 8, 0);
         self.weights = vec![(Action::Write, 100), (Action::Get, pick(rng, &[300, 800]))];
         (self.chaos.stall, self.chaos.instant) = (60, 0);
+    }
+
+    /// Clients that lose a lock on one server while they read records from another.
+    fn fence_lock_holders(&mut self, rng: &mut Rng) {
+        (self.faults, self.fault_per_mille) = (vec![Fault::Fencing], 200);
+        (self.servers, self.late_server, self.clients) = (3, false, 4);
+        (self.key_count, self.spread, self.phase_actions) = (pick(rng, &[6, 12]), 1, 60);
+        (self.key_style, self.long_value_percent) = (KeyStyle::Long, 90);
+        (self.chaos.stall, self.chaos.longest_stall_ns) = (60, 2_000_000);
     }
 
     /// Sweeps that come while trees are being built.

@@ -143,6 +143,7 @@ impl Index {
         let (mut guard, seen) = self.load_locked(op, Target::new(node.at, 0)).await?;
         let problem =
             if let Seen::Live(node) = seen { self.leaf_problem(&node).await? } else { None };
+        guard.confirm().await?;
         guard.unlock().await;
         Ok(problem)
     }

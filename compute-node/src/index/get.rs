@@ -162,8 +162,9 @@ impl Index {
         // Writers replace the record faster than it can be read. Under the lock it stays put.
         let (mut guard, leaf) = self.lock_covering(op, seek, 0).await?;
         let lookup = self.lookup(&leaf.page, key, all, Part::Whole).await?;
+        let Some(value) = lookup.settled() else { return Err(guard.blame(damaged_record()).await) };
         guard.unlock().await;
-        Ok(lookup.settled().ok_or_else(damaged_record)?)
+        Ok(value)
     }
 
     /// Looks for `key` in some valid buckets of the leaf in `page`, and in the records they name.

@@ -132,9 +132,11 @@ impl Index {
         // second read shows another incarnation.
         let mut page = Page::new();
         guard.read(target.at.addr, &mut page[..self.shape.node_bytes(target.level)]).await?;
-        let damaged =
-            || Error::corrupt(format!("the node at {:?} fails its checksums", target.at.addr));
-        Ok(self.examine(target, page).await?.ok_or_else(damaged)?)
+        if let Some(seen) = self.examine(target, page).await? {
+            return Ok(seen);
+        }
+        let damage = format!("the node at {:?} fails its checksums", target.at.addr);
+        Err(guard.blame(Error::corrupt(damage)).await)
     }
 
     /// What `page` shows of the target, or `None` if the read was torn.

@@ -178,7 +178,7 @@ impl LockedLeaf<'_> {
             let seen_all = buckets.len() > 1 || !follows(Rule::WriterFollowsSpill);
             match self.index.lookup(&self.page, key, buckets, part).await? {
                 Lookup::Found(found) => return Ok(Some(found)),
-                Lookup::Stale => return Err(damaged_record().into()),
+                Lookup::Stale => return Err(self.guard.blame(damaged_record()).await),
                 Lookup::Absent if seen_all || !self.leaf().bucket(key.home).has_spilled() => {
                     return Ok(None);
                 }

@@ -248,9 +248,11 @@ impl Cursor {
         mark(Mark::ScanUnderLock);
         let (mut guard, leaf) = index.lock_covering(op, seek, 0).await?;
         let fetched = index.fetch(self.records([&leaf.page], index)).await?;
+        if !self.accept(index, leaf.page, leaf.range, Some(&fetched), &mut 0) {
+            return Err(guard.blame(damaged_record()).await);
+        }
         guard.unlock().await;
-        let accepted = self.accept(index, leaf.page, leaf.range, Some(&fetched), &mut 0);
-        if accepted { Ok(()) } else { Err(damaged_record().into()) }
+        Ok(())
     }
 
     fn part(&self, record: &RecordRef) -> Part {

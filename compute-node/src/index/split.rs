@@ -51,7 +51,8 @@ impl Index {
                 Entry::Inline { key, .. } => Some(key),
                 Entry::Record(_) => records.next().and_then(|index| fetched.key(index)),
             };
-            entries.push((key.ok_or_else(damaged_record)?, entry));
+            let Some(key) = key else { return Err(locked.guard.blame(damaged_record()).await) };
+            entries.push((key, entry));
         }
         entries.sort_by_cached_key(|&(key, _)| (first_bytes(key).swap_bytes(), key));
         let position = entries.partition_point(|(other, _)| *other < key);

@@ -6,6 +6,7 @@ use farleaf_common::ids::FarAddr;
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_common::redo::{Redo, VOID};
 use farleaf_fabric::{CasTarget, Verb};
+use futures_util::future::BoxFuture;
 use smallvec::SmallVec;
 
 use super::Turn;
@@ -13,7 +14,7 @@ use crate::Error;
 use crate::cluster::Cluster;
 use crate::cluster::blocks::Block;
 use crate::cluster::log::LogSlot;
-use crate::cluster::op::{Attempt, Op, back_off};
+use crate::cluster::op::{Attempt, Fault, Op, back_off};
 use crate::cluster::session::{Failure, Session};
 
 /// How often a lock passes between threads before other processes get a chance at it.
@@ -63,6 +64,22 @@ impl<'a> Guard<'a> {
 
     pub async fn read(&self, addr: FarAddr, into: &mut [u8]) -> Attempt<()> {
         Ok(self.session.run(&mut [Verb::Read { offset: addr.offset(), into }]).await?)
+    }
+
+    /// Succeeds only if the lock has been held all along. A session can be fenced, and its locks
+    /// taken, while it is reading through other sessions, and what it then sees is not damage.
+    pub async fn confirm(&self) -> Attempt<()> {
+        if follows(Rule::DamageOnlyUnderLiveLock) {
+            let offset = self.session.grant.roots_offset;
+            self.session.run(&mut [Verb::Read { offset, into: &mut [0; 8] }]).await?;
+        }
+        Ok(())
+    }
+
+    /// The fault for `damage` that was seen under this lock.
+    #[cold]
+    pub fn blame(&self, damage: Error) -> BoxFuture<'_, Fault> {
+        Box::pin(async move { self.confirm().await.err().unwrap_or_else(|| damage.into()) })
     }
 
     /// Writes those of the new `blocks` that the commit's own batch cannot carry. A block is in

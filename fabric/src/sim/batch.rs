@@ -127,6 +127,10 @@ impl Batch {
         writes.map(|work| work.bytes.len()).max().unwrap_or(0)
     }
 
+    pub fn only_reads(&self) -> bool {
+        self.work.iter().all(|work| work.op == Op::Read)
+    }
+
     pub fn ends_in_write(&self) -> bool {
         self.work.last().is_some_and(|work| work.op == Op::Write)
     }

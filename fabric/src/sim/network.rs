@@ -209,10 +209,14 @@ impl World {
             self.hold(slot, after_ns, Event::Complete(slot));
         }
         if let (false, Pace::Chaos(chaos)) = (landed, self.pace) {
+            let only_reads = self.flights[slot].batch.only_reads();
             // A WRITE that has been acknowledged is the most harmful one to hold up.
             let late = answered && self.rng.bool();
-            let gap_ns =
-                if late { chaos.stall_ns(&mut self.rng) } else { chaos.gap_ns(&mut self.rng) };
+            let gap_ns = if late {
+                chaos.stall_ns(&mut self.rng)
+            } else {
+                chaos.gap_ns(&mut self.rng, only_reads)
+            };
             self.hold(slot, gap_ns + stall_ns, Event::Land(slot));
         } else if !landed {
             self.hold(slot, stall_ns, Event::Land(slot));

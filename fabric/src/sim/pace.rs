@@ -31,6 +31,8 @@ pub struct Chaos {
     pub stall: u32,
     /// That a stall comes between two pieces of a batch.
     pub stall_within: u32,
+    /// That it does if the batch only reads, and so holds no lock that would stop the others.
+    pub stall_within_reads: u32,
     /// The longest stall.
     pub longest_stall_ns: u64,
 }
@@ -46,6 +48,7 @@ impl Chaos {
             instant: pick(&[0, 0, 0, 300, 900]),
             stall: pick(&[0, 5, 20, 60]),
             stall_within: pick(&[0, 10, 40, 120]),
+            stall_within_reads: pick(&[0, 40, 200]),
             longest_stall_ns: pick(&[30_000, 200_000, 200_000, 2_000_000]).into(),
         }
     }
@@ -56,8 +59,9 @@ impl Chaos {
     }
 
     /// The time between two pieces of a batch.
-    pub(super) fn gap_ns(&self, rng: &mut Rng) -> u64 {
-        if chance(rng, self.stall_within) { self.stall_ns(rng) } else { rng.u64(..800) }
+    pub(super) fn gap_ns(&self, rng: &mut Rng, only_reads: bool) -> u64 {
+        let stall = if only_reads { self.stall_within_reads } else { self.stall_within };
+        if chance(rng, stall) { self.stall_ns(rng) } else { rng.u64(..800) }
     }
 
     /// Each doubling of length is as likely as the next.

@@ -19,13 +19,13 @@ const BASE: Trial = Trial {
     skewed: true,
     locks_on_chip: true,
     tune: |_| {},
-    micros: 10_000,
+    micros: 4000,
 };
 
 pub fn rewrite_page() -> Result<(), String> {
     let mut page =
         fs::read_to_string(PAGE).map_err(|error| format!("cannot read {PAGE}: {error}"))?;
-    let large = Trial { nodes: 64, micros: 4000, ..BASE };
+    let large = Trial { nodes: 64, micros: 1000, ..BASE };
     let tables: [(_, &dyn Fn() -> String); 3] =
         [("8 nodes", &|| mixes(BASE)), ("64 nodes", &|| mixes(large)), ("parts", &parts)];
     for (name, table) in tables {
