@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use farleaf_common::control::ServerInfo;
+use farleaf_common::control::{FabricKind, ServerInfo};
 use farleaf_common::probe::{self, Mark};
 use farleaf_fabric::sim::{Fuse, Link, Mishap, Process, Sim};
 use farleaf_fabric::{BoxFuture, ConnectError, Connection, Host};
@@ -39,8 +39,13 @@ impl Cluster {
 
     /// Starts a client's process.
     pub fn host(self: &Arc<Self>) -> Arc<SimHost> {
+        self.host_on(FabricKind::Sim)
+    }
+
+    /// Starts a client's process, whose links claim to be of this `kind`.
+    pub fn host_on(self: &Arc<Self>, kind: FabricKind) -> Arc<SimHost> {
         let process = self.sim.process();
-        Arc::new(SimHost { cluster: self.clone(), process, links: Arc::default() })
+        Arc::new(SimHost { cluster: self.clone(), process, kind, links: Arc::default() })
     }
 
     fn server(&self, address: &str) -> Result<&Arc<Server>, ConnectError> {
@@ -63,6 +68,7 @@ impl Cluster {
 pub struct SimHost {
     cluster: Arc<Cluster>,
     pub process: Process,
+    kind: FabricKind,
     links: Arc<Mutex<Vec<Link>>>,
 }
 
@@ -113,10 +119,10 @@ impl Host for SimHost {
     }
 
     fn connect(&self, address: &str) -> BoxFuture<Result<Connection, ConnectError>> {
-        let (address, process, links) =
-            (address.to_owned(), self.process.clone(), self.links.clone());
+        let (address, process, kind) = (address.to_owned(), self.process.clone(), self.kind);
+        let links = self.links.clone();
         self.visit(move |cluster| {
-            let (connection, link) = cluster.server(&address)?.admit(&process)?;
+            let (connection, link) = cluster.server(&address)?.admit(&process, kind)?;
             links.lock().push(link);
             Ok(connection)
         })

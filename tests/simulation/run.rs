@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use farleaf::{AsyncClient, Error, TreeOptions};
+use farleaf::{AsyncClient, Error, FabricKind, TreeOptions};
 use farleaf_fabric::BoxFuture;
 use farleaf_fabric::sim::{Mishap, Pace, Process, Simulation};
 use fastrand::Rng;
@@ -175,12 +175,11 @@ impl Run {
     /// Starts a client, and another in its place whenever it dies or leaves early.
     async fn keep_a_client(self: &Arc<Self>, mut rng: Rng) {
         while self.actions_begun.load(Relaxed) < self.scenario.actions {
-            let host = self.cluster.host();
-            let mut hosts = self.hosts.lock();
-            let life = self.clone().live(hosts.len() as u32, host.clone(), rng.fork());
-            hosts.push(host.clone());
-            drop(hosts);
-            host.task(life).await;
+            let kind = if rng.u8(..5) == 0 { FabricKind::Shm } else { FabricKind::Sim };
+            let host = self.cluster.host_on(kind);
+            self.hosts.lock().push(host.clone());
+            let number = self.hosts.lock().len() as u32;
+            host.task(self.clone().live(number, host.clone(), rng.fork())).await;
             // A process that exits takes its background tasks with it.
             host.process.kill();
         }

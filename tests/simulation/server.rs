@@ -125,12 +125,16 @@ impl Server {
     }
 
     /// Opens a session for `client`, and gives the server's end of its link as well.
-    pub fn admit(self: &Arc<Self>, client: &Process) -> Result<(Connection, Link), ConnectError> {
+    pub fn admit(
+        self: &Arc<Self>,
+        client: &Process,
+        kind: FabricKind,
+    ) -> Result<(Connection, Link), ConnectError> {
         let server = self.info()?;
         let mut state = self.state.lock();
         let grant = state.pool.as_mut().ok_or_else(|| self.down())?.open_session(None);
         let grant = grant.map_err(|refusal| ConnectError::Unreachable(refusal.to_string()))?;
-        let link = client.link(self.id);
+        let link = client.link(self.id).posing_as(kind);
         state.unfenced.insert(grant.session, link.clone());
 
         let (calls, inbox) = mpsc::unbounded_channel();

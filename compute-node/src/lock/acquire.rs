@@ -16,6 +16,10 @@ use crate::cluster::op::{Attempt, Fault, Op, back_off};
 
 /// How many attempts follow at once, since a round trip is already a pause.
 const EAGER_ATTEMPTS: u32 = 4;
+/// This many failures on a lock that keeps changing hands mean that a crowd is after it. Its CAS
+/// would then hold up each holder's unlocking one, so attempts are spaced out, but only so far.
+const CROWDED_ATTEMPTS: u32 = 10;
+const MAX_CROWDED_DOUBLINGS: u32 = 6;
 /// How often one holder is seen before the server is asked about it.
 const SIGHTINGS_BEFORE_INQUIRY: u32 = 10;
 
@@ -155,8 +159,9 @@ impl<'a> Guard<'a> {
         into: &mut [u8],
     ) -> Attempt<()> {
         let (cluster, session) = (self.cluster, self.session);
-        let (mut sightings, mut pid) = (1, None);
+        let (mut attempts, mut sightings, mut pid) = (0u32, 1, None);
         loop {
+            attempts = attempts.saturating_add(1);
             cluster.tallies.mine().lock_retries.add(1);
             let mut finished = session.knows_finished(holder);
             if !finished && sightings >= SIGHTINGS_BEFORE_INQUIRY && holder != session.id() {
@@ -174,8 +179,9 @@ impl<'a> Guard<'a> {
                         format!("waiting for a lock on {node} that {holder}{process} holds");
                     return Err(Error::Timeout { reason }.into());
                 }
-                // A lock that changes hands is making progress, so only a steady holder slows us.
-                back_off(cluster, sightings.saturating_sub(EAGER_ATTEMPTS)).await;
+                // A lock that changes hands is making progress, so only a steady holder slows us much.
+                let crowded = attempts.saturating_sub(CROWDED_ATTEMPTS).min(MAX_CROWDED_DOUBLINGS);
+                back_off(cluster, sightings.saturating_sub(EAGER_ATTEMPTS).max(crowded)).await;
             }
             let expect = if finished { holder.0 } else { 0 };
             match self.try_server(expect, offset, into).await? {

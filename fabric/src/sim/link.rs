@@ -13,11 +13,17 @@ use crate::{Fabric, FabricError, Posted, Ticket, Verb};
 pub struct Link {
     sim: Sim,
     number: u32,
+    kind: FabricKind,
 }
 
 impl Link {
     pub(super) fn new(sim: Sim, number: u32) -> Self {
-        Self { sim, number }
+        Self { sim, number, kind: FabricKind::Sim }
+    }
+
+    /// Makes it claim to be another fabric, so that a client takes the paths it has for that one.
+    pub fn posing_as(self, kind: FabricKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// The server's act: from now on no verb lands. The client finds out a little later.
@@ -48,7 +54,7 @@ impl Link {
 
 impl Fabric for Link {
     fn kind(&self) -> FabricKind {
-        FabricKind::Sim
+        self.kind
     }
 
     fn post(&self, verbs: &mut [Verb<'_>]) -> Result<Posted, FabricError> {
