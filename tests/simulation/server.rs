@@ -101,7 +101,8 @@ impl Server {
         state.pool = None;
         state.crashes += 1;
         if shared_memory {
-            for link in state.unfenced.values().cloned() {
+            for link in state.unfenced.values() {
+                let link = link.clone();
                 let noticed = self.sim.sleep(self.lag());
                 self.process.spawn(Box::pin(noticed.map(move |()| link.close())));
             }
