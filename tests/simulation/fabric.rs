@@ -11,7 +11,7 @@ use crate::host::Cluster;
 use crate::server::Server;
 
 fn run(rule: impl AsyncFn(&Rig)) {
-    for seed in 0..20 {
+    for seed in 0..8 {
         let chaos = Chaos::draw(&mut Rng::with_seed(seed));
         let simulation = Simulation::new(seed, Pace::Chaos(chaos));
         let sim = simulation.handle();

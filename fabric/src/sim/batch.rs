@@ -137,7 +137,16 @@ impl Batch {
 
     /// Lands one piece, and says whether it changed memory.
     pub fn step(&mut self, target: &Target) -> bool {
-        let next = self.pieces.iter().rposition(|piece| self.may_start(piece.verb));
+        // The whole of the ordering contract: all waits for an earlier WRITE, and a READ for a CAS.
+        let first_unfinished = |is_kind: fn(Op) -> bool| {
+            let first = self.work.iter().position(|work| work.pieces_left > 0 && is_kind(work.op));
+            first.unwrap_or(usize::MAX)
+        };
+        let write = first_unfinished(|op| op == Op::Write);
+        let cas = first_unfinished(|op| matches!(op, Op::Cas { .. }));
+        let next = self.pieces.iter().rposition(|&Piece { verb, .. }| {
+            verb <= write && (verb < cas || self.work[verb].op != Op::Read)
+        });
         next.is_some_and(|next| {
             let piece = self.pieces.remove(next);
             self.land(target, &piece)
@@ -171,16 +180,6 @@ impl Batch {
                 }
             }
         }
-    }
-
-    /// The whole of the ordering contract: all waits for an earlier WRITE, and a READ for a CAS.
-    fn may_start(&self, verb: usize) -> bool {
-        self.work[..verb].iter().all(|earlier| match earlier.op {
-            _ if earlier.pieces_left == 0 => true,
-            Op::Read => true,
-            Op::Write => false,
-            Op::Cas { .. } => self.work[verb].op != Op::Read,
-        })
     }
 
     fn land(&mut self, target: &Target, piece: &Piece) -> bool {
