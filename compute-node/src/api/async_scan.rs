@@ -33,6 +33,8 @@ pub struct AsyncScan {
     backward: bool,
     keys_only: bool,
     limit: usize,
+    /// What the slow path has found. Passing it through here keeps the fast path in registers.
+    found: Option<Result<(Bytes, Bytes)>>,
     tree: Arc<OpenTree>,
 }
 
@@ -45,7 +47,7 @@ enum State {
 impl AsyncScan {
     pub(super) fn new(tree: Arc<OpenTree>, range: KeyRange) -> Self {
         let state = State::Ready(Box::new(Cursor::new(range)));
-        Self { state, backward: false, keys_only: false, limit: usize::MAX, tree }
+        Self { state, backward: false, keys_only: false, limit: usize::MAX, found: None, tree }
     }
 
     /// Goes from the other end.
@@ -81,31 +83,48 @@ impl Stream for AsyncScan {
     #[inline]
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.get_mut();
+        if let State::Ready(cursor) = &mut this.state
+            && (cursor.limit, cursor.is_backward()) == (this.limit, this.backward)
+            && let Some(entry) = cursor.next_small()
+        {
+            this.limit = cursor.limit;
+            return Poll::Ready(Some(Ok(entry)));
+        }
+        ready!(this.poll_slowly(cx));
+        Poll::Ready(this.found.take())
+    }
+}
+
+impl AsyncScan {
+    /// Sets `found`, unless the scan is over.
+    #[inline(never)]
+    fn poll_slowly(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
-            match &mut this.state {
+            match &mut self.state {
                 State::Ready(cursor) => {
-                    (cursor.limit, cursor.keys_only) = (this.limit, this.keys_only);
-                    if cursor.is_backward() != this.backward {
-                        cursor.turn(&this.tree.index);
+                    (cursor.limit, cursor.keys_only) = (self.limit, self.keys_only);
+                    if cursor.is_backward() != self.backward {
+                        cursor.turn(&self.tree.index);
                     }
-                    let sorted = cursor.next_sorted().map(|(key, value)| Step::Entry(key, value));
-                    match sorted.unwrap_or_else(|| cursor.step(&this.tree.index)) {
+                    match cursor.step(&self.tree.index) {
                         Step::Entry(key, value) => {
-                            this.limit = cursor.limit;
-                            return Poll::Ready(Some(Ok((key, value))));
+                            self.limit = cursor.limit;
+                            self.found = Some(Ok((key, value)));
+                            return Poll::Ready(());
                         }
-                        Step::Fill => this.start_filling(),
-                        Step::End => this.state = State::Over,
+                        Step::Fill => self.start_filling(),
+                        Step::End => self.state = State::Over,
                     }
                 }
                 State::Filling(filling) => match ready!(Pin::new(filling).poll(cx)) {
-                    Ok(cursor) => this.state = State::Ready(cursor),
+                    Ok(cursor) => self.state = State::Ready(cursor),
                     Err(error) => {
-                        this.state = State::Over;
-                        return Poll::Ready(Some(Err(error)));
+                        self.state = State::Over;
+                        self.found = Some(Err(error));
+                        return Poll::Ready(());
                     }
                 },
-                State::Over => return Poll::Ready(None),
+                State::Over => return Poll::Ready(()),
             }
         }
     }

@@ -26,12 +26,14 @@ use crate::{Bytes, Result};
 #[must_use = "a scan reads nothing until it is iterated"]
 pub struct Scan {
     cursor: Cursor,
+    /// What the slow path has found. Passing it through here keeps the fast path in registers.
+    found: Option<Result<(Bytes, Bytes)>>,
     tree: Arc<OpenTree>,
 }
 
 impl Scan {
     pub(super) fn new(tree: Arc<OpenTree>, range: KeyRange) -> Self {
-        Self { cursor: Cursor::new(range), tree }
+        Self { cursor: Cursor::new(range), found: None, tree }
     }
 
     /// Stops after `entries`, from whichever end they are taken. Unlike [`take`](Iterator::take),
@@ -50,11 +52,17 @@ impl Scan {
     #[inline(always)]
     fn step(&mut self, backward: bool) -> Option<Result<(Bytes, Bytes)>> {
         if self.cursor.is_backward() == backward
-            && let Some(entry) = self.cursor.next_sorted()
+            && let Some(entry) = self.cursor.next_small()
         {
             return Some(Ok(entry));
         }
-        self.step_slowly(backward)
+        self.find_next(backward);
+        self.found.take()
+    }
+
+    #[inline(never)]
+    fn find_next(&mut self, backward: bool) {
+        self.found = self.step_slowly(backward);
     }
 
     fn step_slowly(&mut self, backward: bool) -> Option<Result<(Bytes, Bytes)>> {

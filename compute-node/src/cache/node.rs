@@ -4,6 +4,7 @@
 //! search counts heads, sixteen at a time with vector compares: first the leading head of each
 //! group, then the heads of one group. Whole separators are read only on a tie.
 
+use std::mem::offset_of;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -231,10 +232,12 @@ impl Cached {
         let groups = aim.groups.load(Relaxed);
         let along = probe.head(self.prefix_len.into()).abs_diff(aim.first).min(aim.width - 1);
         let child = u64::from(along) * (groups >> 56) / u64::from(aim.width);
-        prefetch(
-            (groups << 8 >> 8) as usize + child as usize / GROUP * size_of::<Group>(),
-            size_of::<Group>(),
-        );
+        let group = (groups << 8 >> 8) as usize + child as usize / GROUP * size_of::<Group>();
+        let route = |index: usize| group + offset_of!(Group, routes) + index * size_of::<Route>();
+        let index = child as usize % GROUP;
+        for line in [group, route(index.saturating_sub(2)), route((index + 2).min(GROUP - 1))] {
+            prefetch(line, 1);
+        }
     }
 
     /// The heap bytes that it takes.
@@ -300,7 +303,6 @@ impl Cached {
             let head = probe.head(skip);
             let at = (GROUP - 1 - count_above(&self.leaders, head)).min(last / GROUP);
             let group = &self.groups[at];
-            prefetch(group.routes.as_ptr().addr(), size_of_val(&group.routes));
             let index = (at * GROUP + GROUP - 1 - count_above(&group.heads, head)).min(last);
             if group.heads[index % GROUP] == head {
                 return self.search_exactly(Seek::At(probe.key));

@@ -164,6 +164,16 @@ impl<'a> Bucket<'a> {
         (meta != RECORD).then_some(usize::from(meta & !FULL).min(self.shape.slot_bytes))
     }
 
+    /// The key's and the value's length, if every slot, live or not, is marked as filled by them.
+    #[inline(always)]
+    pub fn uniform_lengths(&self) -> Option<(usize, usize)> {
+        let (meta, first) = (u128::from_le_bytes(*self.meta()), self.meta()[0]);
+        let is_uniform =
+            (meta ^ u128::from_le_bytes([first; 16])) << (8 * (16 - self.shape.slots)) == 0;
+        let (_, key_len, value_len) = self.inline(0);
+        (is_uniform && first & FULL != 0).then_some((key_len, value_len))
+    }
+
     /// The bytes from the start of an inline slot on, with its key's and its value's lengths.
     #[inline(always)]
     pub fn inline(&self, slot: usize) -> (&'a [u8], usize, usize) {

@@ -87,8 +87,7 @@ pub(crate) fn ranks(keys: &[i32; MAX_RANKED], count: usize) -> [i32; MAX_RANKED]
 #[inline(always)]
 pub(crate) fn count_above(numbers: &[i32; 16], bound: i32) -> usize {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has SSE2.
-    return unsafe { x86::count_above(numbers, bound) };
+    return x86::count_above(numbers, bound);
     #[cfg(not(target_arch = "x86_64"))]
     numbers.iter().filter(|&&number| number > bound).count()
 }
@@ -218,18 +217,17 @@ mod x86 {
         found & ((1 << MAX_SLOTS) - 1)
     }
 
-    #[inline]
-    #[target_feature(enable = "sse2")]
+    #[inline(always)]
     pub fn count_above(numbers: &[i32; 16], bound: i32) -> usize {
-        // SAFETY: both types are 64 plain bytes.
-        let fours: [__m128i; 4] = unsafe { transmute(*numbers) };
-        let bound = _mm_set1_epi32(bound);
-        let above = |index: usize| _mm_cmpgt_epi32(fours[index], bound);
-        let bytes = _mm_packs_epi16(
-            _mm_packs_epi32(above(0), above(1)),
-            _mm_packs_epi32(above(2), above(3)),
-        );
-        16 - (_mm_movemask_epi8(bytes) | 1 << 16).trailing_zeros() as usize
+        // SAFETY: both types are 64 plain bytes, and every x86-64 CPU has SSE2.
+        let above = unsafe {
+            let [a, b, c, d] = transmute::<[i32; 16], [__m128i; 4]>(*numbers);
+            let bound = _mm_set1_epi32(bound);
+            let low = _mm_packs_epi32(_mm_cmpgt_epi32(a, bound), _mm_cmpgt_epi32(b, bound));
+            let high = _mm_packs_epi32(_mm_cmpgt_epi32(c, bound), _mm_cmpgt_epi32(d, bound));
+            _mm_movemask_epi8(_mm_packs_epi16(low, high))
+        };
+        16 - (above | 1 << 16).trailing_zeros() as usize
     }
 
     #[target_feature(enable = "avx2")]

@@ -10,7 +10,7 @@ use super::keys::byte_mask;
 use super::page::PAGE_BYTES;
 use super::shape::{Shape, specialised};
 use super::{bits, word};
-use crate::Bytes;
+use crate::bytes::{Bytes, INLINE_BYTES};
 
 type Image = [u8; PAGE_BYTES];
 
@@ -35,13 +35,18 @@ impl Spot {
         &self.bytes(image)[..self.key_len.into()]
     }
 
+    pub fn value(self, image: &Image) -> &[u8] {
+        &self.bytes(image)[self.key_len.into()..][..self.value_len.into()]
+    }
+
+    /// The key and the value, if neither needs the heap.
     #[inline(always)]
-    pub fn entry(self, image: &Image) -> (Bytes, Bytes) {
-        let (bytes, key_len) = (self.bytes(image), usize::from(self.key_len));
-        (
-            Bytes::from_front(bytes, key_len),
-            Bytes::from_front(&bytes[key_len..], self.value_len.into()),
-        )
+    pub fn small_entry(self, image: &Image) -> Option<(Bytes, Bytes)> {
+        let (bytes, key_len, value_len) =
+            (self.bytes(image), self.key_len.into(), self.value_len.into());
+        (key_len <= INLINE_BYTES && value_len <= INLINE_BYTES).then(|| {
+            (Bytes::from_front(bytes, key_len), Bytes::from_front(&bytes[key_len..], value_len))
+        })
     }
 }
 
@@ -56,25 +61,39 @@ impl Order {
     /// `shared_bytes`. A key that moved while the leaf was read, and was seen twice, appears once.
     pub fn of(shape: &Shape, image: &Image, shared_bytes: usize) -> Self {
         let (mut words, mut spots, mut len) = ([0; 64], [Spot::default(); 64], 0);
-        let (mut any, mut all, skip) = (0, !0, shared_bytes.min(u8::MAX.into()));
+        let skip = shared_bytes.min(u8::MAX.into());
         specialised!(*shape, |shape| {
             for index in 0..shape.buckets {
                 let (bucket, start) =
                     (Bucket::of(shape, image, index), shape.bucket_span(index).start);
-                for slot in bits(bucket.live()) {
-                    let (_, key_len, value_len) = bucket.inline(slot);
+                let mut note = |slot: usize, key_len: usize, value_len: usize, is_live: bool| {
                     let at = (start + Bucket::slot_at(shape, slot)) as u16;
                     let spot = Spot { at, key_len: key_len as u8, value_len: value_len as u8 };
                     let next =
                         word(spot.bytes(image), skip) & byte_mask(key_len.saturating_sub(skip));
                     (words[len & 63], spots[len & 63]) = (next.swap_bytes(), spot);
-                    (any, all, len) = (any | next, all & next, len + 1);
+                    len += usize::from(is_live);
+                };
+                if let Some((key_len, value_len)) = bucket.uniform_lengths() {
+                    // Without a branch for each slot, which the CPU could not predict.
+                    (0..shape.slots).for_each(|slot| {
+                        note(slot, key_len, value_len, bucket.live() >> slot & 1 != 0)
+                    });
+                } else {
+                    for slot in bits(bucket.live()) {
+                        let (_, key_len, value_len) = bucket.inline(slot);
+                        note(slot, key_len, value_len, true);
+                    }
                 }
             }
         });
 
         // Ranks the 26 bits from the first in which any two keys differ, made unique by position.
-        let shift = (any ^ all).swap_bytes().leading_zeros().min(63);
+        let shift = words[..len]
+            .iter()
+            .fold(0, |differ, word| differ | word ^ words[0])
+            .leading_zeros()
+            .min(63);
         let keys: [i32; MAX_RANKED] =
             std::array::from_fn(|i| ((words[i] << shift >> 32) as i32 & !63 ^ i32::MIN) | i as i32);
         let (mut order, mut sorted) = (Self { spots: [Spot::default(); 64], len }, [0; 64]);

@@ -76,8 +76,7 @@ impl Index {
         let route = self.cache.route(key.bytes)?;
         let mut page = Page::new();
         let session = self.cluster.session(route.addr.region()).ok()?;
-        let span = self.shape.bucket_span(key.home);
-        let (offset, into) = (route.addr.offset() + span.start as u64, &mut page[span]);
+        let (offset, into) = self.home_of(route, key, &mut page);
         if session.kind != FabricKind::Shm && self.cluster.tuning.shared_reads {
             session.read_shared(&self.cluster, offset, into).await.ok()?;
         } else {
@@ -87,6 +86,18 @@ impl Index {
             Some(value) => Some(value),
             None => self.look_further(route, key, &mut page).await,
         }
+    }
+
+    /// Where a key's home bucket lies in the pool, and where it goes in `page`.
+    #[inline(always)]
+    pub(super) fn home_of<'p>(
+        &self,
+        route: Route,
+        key: Key<'_>,
+        page: &'p mut Page,
+    ) -> (u64, &'p mut [u8]) {
+        let span = self.shape.bucket_span(key.home);
+        (route.addr.offset() + span.start as u64, &mut page[span])
     }
 
     /// The answer, if the home bucket in `page` is enough for one.

@@ -2,7 +2,9 @@
 
 use std::sync::atomic::AtomicUsize;
 
+use farleaf_fabric::Verb;
 use futures_util::future::join_all;
+use smallvec::SmallVec;
 
 use super::Index;
 use super::get::Key;
@@ -15,6 +17,8 @@ use crate::{Bytes, Error, Result};
 
 /// How many operations are under way together.
 const WINDOW: usize = 64;
+/// How many gets ahead a bucket is prefetched.
+const PREFETCH_DISTANCE: usize = 4;
 
 type Pair<'a> = (&'a [u8], &'a [u8]);
 
@@ -31,12 +35,51 @@ impl Index {
         keys.iter().try_for_each(|key| self.shape.admit(key, &[]))?;
         let mut values = vec![None; keys.len()];
         for (keys, values) in keys.chunks(WINDOW).zip(values.chunks_mut(WINDOW)) {
-            self.get_window(keys, values).await?;
+            if self.cluster.is_remote() {
+                self.get_side_by_side(keys, values).await?;
+            } else {
+                self.get_in_turn(keys, values).await?;
+            }
         }
         Ok(values)
     }
 
-    async fn get_window(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
+    /// On shared memory a READ is over at once, and what there is to overlap is cache misses.
+    async fn get_in_turn(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
+        let mut routed = SmallVec::<[_; WINDOW]>::new();
+        self.cache.routes(keys.iter().copied(), |key, route| routed.push((self.key(key), route)));
+        routed
+            .iter()
+            .take(PREFETCH_DISTANCE)
+            .for_each(|&(key, route)| self.prefetch_home(key, route));
+        let mut page = Page::new();
+        for (position, &(key, route)) in routed.iter().enumerate() {
+            if let Some(&(key, route)) = routed.get(position + PREFETCH_DISTANCE) {
+                self.prefetch_home(key, route);
+            }
+            if let Some(route) = route
+                && let Ok(session) = self.cluster.session(route.addr.region())
+                && let (offset, into) = self.home_of(route, key, &mut page)
+                && session.run(&mut [Verb::Read { offset, into }]).await.is_ok()
+                && let Some(value) = self.glance(route, key, &page)
+            {
+                values[position] = value;
+            } else {
+                values[position] = self.get(key.bytes).await?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn prefetch_home(&self, key: Key<'_>, route: Option<Route>) {
+        if let Some(route) = route {
+            let span = self.shape.bucket_span(key.home);
+            self.cluster.prefetch(route.addr.plus(span.start), span.len());
+        }
+    }
+
+    async fn get_side_by_side(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
         let (mut pending, mut uncached) = (Vec::with_capacity(keys.len()), Vec::new());
         self.prefetch_homes(keys.iter().copied(), |position, key, route| match route {
             Some(route) => pending.push(Pending { position, key, route, page: Page::new() }),
@@ -51,26 +94,14 @@ impl Index {
                 .is_none()
         });
 
-        if self.cluster.is_remote() {
-            let further: Vec<_> = pending
-                .iter_mut()
-                .map(|get| self.look_further(get.route, get.key, &mut get.page))
-                .collect();
-            let answers = join_all(further).await;
-            for (get, answer) in pending.iter().zip(answers) {
-                answer.map_or_else(
-                    || uncached.push(get.position),
-                    |value| values[get.position] = value,
-                );
-            }
-        } else {
-            for get in &mut pending {
-                let answer = self.look_further(get.route, get.key, &mut get.page).await;
-                answer.map_or_else(
-                    || uncached.push(get.position),
-                    |value| values[get.position] = value,
-                );
-            }
+        let further: Vec<_> = pending
+            .iter_mut()
+            .map(|get| self.look_further(get.route, get.key, &mut get.page))
+            .collect();
+        let answers = join_all(further).await;
+        for (get, answer) in pending.iter().zip(answers) {
+            answer
+                .map_or_else(|| uncached.push(get.position), |value| values[get.position] = value);
         }
         // The first goes alone: what it brings into the cache often serves the rest.
         for positions in [&uncached[..uncached.len().min(1)], uncached.get(1..).unwrap_or_default()]
@@ -101,10 +132,7 @@ impl Index {
         let mut position = 0;
         self.cache.routes(keys, |key, route| {
             let key = self.key(key);
-            if let Some(route) = route {
-                let span = self.shape.bucket_span(key.home);
-                self.cluster.prefetch(route.addr.plus(span.start), span.len());
-            }
+            self.prefetch_home(key, route);
             each(position, key, route);
             position += 1;
         });

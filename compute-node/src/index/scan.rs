@@ -122,19 +122,28 @@ impl Cursor {
         (self.backward, self.leaves_ahead) = (!self.backward, FIRST_LEAVES);
     }
 
-    /// The next entry, if it is in the leaf that is already sorted. Otherwise take a [`step`](Self::step).
+    /// The next entry, if it is small and in the leaf that is already sorted. Otherwise take a
+    /// [`step`](Self::step).
     #[inline(always)]
-    pub fn next_sorted(&mut self) -> Option<(Bytes, Bytes)> {
+    pub fn next_small(&mut self) -> Option<(Bytes, Bytes)> {
         let Sorted { page, order, positions } = self.sorted.as_mut().filter(|_| self.limit > 0)?;
-        let position = if self.backward { positions.next_back() } else { positions.next() }?;
-        self.limit -= 1;
-        Some(order.spot(position).entry(page))
+        let mut rest = positions.clone();
+        let entry = order
+            .spot(if self.backward { rest.next_back() } else { rest.next() }?)
+            .small_entry(page)?;
+        (*positions, self.limit) = (rest, self.limit - 1);
+        Some(entry)
     }
 
     pub fn step(&mut self, index: &Index) -> Step {
         while self.limit > 0 {
-            if let Some((key, value)) = self.next_sorted() {
-                return Step::Entry(key, value);
+            if let Some(Sorted { page, order, positions }) = &mut self.sorted
+                && let Some(position) =
+                    if self.backward { positions.next_back() } else { positions.next() }
+            {
+                self.limit -= 1;
+                let spot = order.spot(position);
+                return Step::Entry(spot.key(page).into(), spot.value(page).into());
             }
             match self.chunks.pop_front() {
                 Some(Chunk::Inline { page, shared_bytes, from, to }) => {

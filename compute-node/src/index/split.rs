@@ -54,7 +54,16 @@ impl Index {
             let Some(key) = key else { return Err(locked.guard.blame(damaged_record()).await) };
             entries.push((key, entry));
         }
-        entries.sort_by_cached_key(|&(key, _)| (first_bytes(key).swap_bytes(), key));
+        let shared = node.range.shared_bytes();
+        let start =
+            |key: &[u8]| (first_bytes(key.get(shared..).unwrap_or_default()) as u64).swap_bytes();
+        let mut order: Vec<_> =
+            entries.iter().map(|(key, _)| start(key)).zip(0..entries.len()).collect();
+        order.sort_unstable_by_key(|&(start, _)| start);
+        for tied in order.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
+            tied.sort_unstable_by_key(|&(_, index)| entries[index].0);
+        }
+        let mut entries: Vec<_> = order.iter().map(|&(_, index)| entries[index]).collect();
         let position = entries.partition_point(|(other, _)| *other < key);
         entries.insert(position, (key, entry));
         if entries.len() > self.shape.leaf_capacity() + 1 || !entries.is_sorted_by(|a, b| a.0 < b.0)
