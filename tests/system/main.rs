@@ -21,4 +21,5 @@ mod reclaim;
 mod rendezvous;
 mod server_loss;
 mod sessions;
+mod stored_pools;
 mod support;
