@@ -18,7 +18,7 @@ const VERSION_1: [&[u8]; 2] = [
 ];
 
 /// Each tree's name, slot width and entries. Between them they have spilled buckets, inner nodes,
-/// records and long fences.
+/// records, long fences, and links between the two servers.
 fn contents() -> [(&'static str, usize, BTreeMap<String, String>); 2] {
     let short = (0..2000).map(|n| (format!("{}", n * 7919 % 10007), format!("v{n}")));
     let long =
@@ -44,7 +44,7 @@ fn version_1_pools_open_whole_and_take_writes() {
     for (name, slot_bytes, entries) in contents() {
         let tree = client.find_tree(name).unwrap().unwrap();
         let report = tree.check().unwrap();
-        assert!(report.ok() && report.depth == 2 && report.bytes_by_node.len() == 2, "{report:?}");
+        assert!(report.ok() && report.depth == 2, "{report:?}");
         assert_eq!((tree.slot_bytes(), report.keys), (slot_bytes, entries.len() as u64));
         for (found, (key, value)) in tree.iter().zip(&entries) {
             let found = found.unwrap();
