@@ -47,3 +47,26 @@ fn small_gets_and_updates_allocate_nothing() {
     assert!(allocations[0] > 0, "filling the cache should have been counted");
     assert_eq!(allocations[1], 0);
 }
+
+#[test]
+fn integer_entries_take_sixteen_bytes_and_no_heap() -> farleaf::Result<()> {
+    let cluster = memory_server::LocalCluster::start(1).unwrap();
+    let client = farleaf::Client::connect(format!("{}?fabric=shm", cluster.url()))?;
+    let tree = client.open_tree("t")?.typed::<u64, u64>();
+    let round = |value| {
+        (0..1000).try_for_each(|key| {
+            tree.put(key, value)?;
+            tree.get(key).map(|found| assert_eq!(found, Some(value)))
+        })
+    };
+    // The first round splits leaves, and the second fills the cache.
+    round(1)?;
+    round(2)?;
+    let before = ALLOCATIONS.get();
+    round(3)?;
+    assert_eq!(ALLOCATIONS.get(), before);
+
+    let (key, value) = tree.untyped().iter().next_back().unwrap()?;
+    assert_eq!((&*key, &*value), (&999u64.to_be_bytes()[..], &3u64.to_be_bytes()[..]));
+    Ok(())
+}
