@@ -1,9 +1,9 @@
 //! What operations cost in round trips and bytes, and what keys cost in memory. These are exact.
 
-use farleaf::{Client, Counters, Tree, TreeOptions};
+use farleaf::{Client, Counters, FabricKind, Tree, TreeOptions};
 use fastrand::Rng;
 
-use crate::support::{cluster, scaled};
+use crate::support::{cluster, fabric, scaled};
 
 /// The round trips and bytes read that each of `count` runs of `operation` takes.
 fn cost(client: &Client, count: usize, operation: impl FnMut(usize)) -> (f64, f64) {
@@ -48,13 +48,9 @@ fn small_entries_meet_their_budgets_after_random_inserts() {
          {scan_bytes:.0} B, get_many of 32 {many:.2}; {pool:.1} B a key in the pool and {cache:.2} in the cache"
     );
     assert!(get <= 1.05 && get_bytes <= 320.0 && update <= 2.05 && insert <= 2.5);
-    assert!(
-        scan <= 2.5
-            && scan_bytes <= 5500.0
-            && short <= 1.05
-            && short_bytes <= 1150.0
-            && many <= 3.5
-    );
+    assert!(scan <= 2.5 && scan_bytes <= 5500.0 && short <= 1.05 && short_bytes <= 1150.0);
+    // On shared memory there is no trip to share: each bucket is prefetched, and read by itself.
+    assert!(many <= if fabric() == FabricKind::Shm { 32.0 * 1.05 } else { 3.5 });
     assert!(pool <= 34.0 && cache <= 1.05);
 }
 
