@@ -24,7 +24,7 @@
 //! | `()`, and tuples of up to six fields | the fields, one after another |
 //!
 //! A tree does not record its types. Bytes that do not fit them give
-//! [`Error::Undecodable`](crate::Error::Undecodable), but types of one width, such as `u64` and
+//! [`Error::Undecodable`], but types of one width, such as `u64` and
 //! `i64`, cannot be told apart.
 
 mod asynchronous;
