@@ -89,8 +89,12 @@ impl Catalog {
             let created =
                 async { self.publish(name, self.builder(name, options).await?, false).await };
             match created.await {
-                Err(Error::TreeExists { .. } | Error::OutcomeUnknown { .. })
-                    if !op.is_late(&self.cluster) => {}
+                // If the tree is not there, it may have been made and dropped since. Making it again
+                // would send one write twice.
+                Err(unknown @ Error::OutcomeUnknown { .. }) => {
+                    return self.find_tree(name).await.ok().flatten().ok_or(unknown);
+                }
+                Err(Error::TreeExists { .. }) if !op.is_late(&self.cluster) => {}
                 Err(Error::TreeExists { .. }) => {
                     let reason = format!("while other clients were creating the tree {name:?}");
                     return self.find_tree(name).await?.ok_or(Error::Timeout { reason });
