@@ -78,6 +78,10 @@ listed! {
         GroupClosesBeforePost,
         /// No combined write is answered before its batch completes.
         GroupAnsweredAfterBatch,
+        /// A put is absorbed only by one that commits after it began.
+        AbsorbedOnlyByLaterPut,
+        /// A put is never absorbed by a compare-and-swap.
+        OnlyPlainPutsAbsorb,
         /// A batch that fails ends its session.
         FailureEndsSession,
         /// A write whose outcome is unknown is not sent again.
@@ -168,6 +172,8 @@ listed! {
         LockTakenOver,
         /// A holder carried out queued puts.
         WritesCombined,
+        /// A put saw another overwrite its key, and wrote nothing.
+        PutAbsorbed,
         /// A get joined another's READ.
         ReadShared,
         /// A client lost a session.

@@ -70,6 +70,8 @@ counters! {
     hand_overs,
     /// Puts that another thread carried out along with its own.
     combined_writes,
+    /// Puts that wrote nothing, because they saw another client overwrite their key meanwhile.
+    absorbed_puts,
     /// Gets answered by another get's READ.
     shared_reads,
     /// Sessions that ended without being closed.

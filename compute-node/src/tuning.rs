@@ -15,6 +15,8 @@ pub struct Tuning {
     pub local_queues: bool,
     /// Whether a lock's holder carries out the puts that are queued behind it.
     pub combining: bool,
+    /// Whether a put that finds its leaf locked watches for another to overwrite its key.
+    pub absorbing: bool,
     /// Whether a lock passes along its local queue without going back to the server.
     pub hand_over: bool,
     /// Whether gets of one hot bucket share a READ.
@@ -37,6 +39,7 @@ impl Default for Tuning {
             tiny: false,
             local_queues: true,
             combining: true,
+            absorbing: true,
             hand_over: true,
             shared_reads: true,
             repairs: true,

@@ -3,6 +3,7 @@
 //! The tree sees only these traits, so the simulator runs the same code that ships.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use farleaf_common::control::{Grant, Reply, Request, ServerInfo};
@@ -43,7 +44,7 @@ pub struct Connection {
     /// What the session may use.
     pub grant: Grant,
     /// The data path. It closes by itself when the control connection is lost.
-    pub fabric: Box<dyn Fabric>,
+    pub fabric: Arc<dyn Fabric>,
     /// The control connection.
     pub control: Box<dyn Control>,
 }

@@ -11,9 +11,12 @@
 //! - A batch that fails has run some prefix of its verbs, the last of them perhaps in part.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use farleaf_common::control::FabricKind;
+
+use crate::shm::ShmFabric;
 
 /// One operation on a server's memory. Offsets and lengths are in bytes, and multiples of 8.
 ///
@@ -91,6 +94,11 @@ pub enum FabricError {
 pub trait Fabric: Send + Sync {
     /// Which fabric this is.
     fn kind(&self) -> FabricKind;
+
+    /// This fabric, if it is one on which a thread runs its own verbs.
+    fn into_shm(self: Arc<Self>) -> Option<Arc<ShmFabric>> {
+        None
+    }
 
     /// Starts a batch without blocking. It may wait in a queue to share a doorbell or a system
     /// call with others, until the calling thread has nothing else to do.

@@ -208,6 +208,7 @@ impl Scenario {
         Tuning {
             local_queues: usually(),
             combining: usually(),
+            absorbing: usually(),
             hand_over: usually(),
             shared_reads: usually(),
             cache_bytes: pick(rng, &[0, 600, 1 << 20, 1 << 20, 1 << 20]),

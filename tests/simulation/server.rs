@@ -150,7 +150,7 @@ impl Server {
         self.process.spawn(Box::pin(session.serve(inbox).map(|()| drop(finish))));
         let (sim, finished) = (self.sim.clone(), finished.shared());
         let control = Box::new(Line { sim, link: link.clone(), calls, finished });
-        Ok((Connection { server, grant, fabric: Box::new(link.clone()), control }, link))
+        Ok((Connection { server, grant, fabric: Arc::new(link.clone()), control }, link))
     }
 }
 

@@ -85,9 +85,9 @@ impl Store for Tree {
         limit: usize,
         mut visit: impl FnMut(&[u8], &[u8]),
     ) -> StoreResult<()> {
-        for entry in self.range(from..).limit(limit) {
-            let (key, value) = entry?;
-            visit(&key, &value);
+        let mut entries = self.range(from..).limit(limit);
+        while let Some((key, value)) = entries.next_borrowed()? {
+            visit(key, value);
         }
         Ok(())
     }

@@ -33,6 +33,9 @@ impl AsyncTree {
 
     async fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
         let index = &*self.0.index;
+        if let Some(value) = index.get_directly(key, Some, || None) {
+            return Ok(value);
+        }
         index.shape.admit(key, &[])?;
         let mut op = Op::new(&index.cluster);
         if let Some(value) = index.try_get(key).await {
@@ -48,7 +51,10 @@ impl AsyncTree {
 
     /// See [`Tree::put`].
     pub async fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
-        self.write(key.as_ref(), Change::put(value.as_ref()))?.await.map(drop)
+        match self.0.index.put_directly(key.as_ref(), value.as_ref()) {
+            Some(put) => put,
+            None => self.write(key.as_ref(), Change::put(value.as_ref()))?.await.map(drop),
+        }
     }
 
     /// See [`Tree::delete`].

@@ -49,6 +49,35 @@ impl Scan {
         Keys(self)
     }
 
+    /// As [`next`](Iterator::next), but lends the key and the value until the next call, which
+    /// saves copying them.
+    ///
+    /// ```
+    /// # let cluster = memory_server::LocalCluster::start(1)?;
+    /// # let tree = farleaf::Client::connect(cluster.url())?.open_tree("t")?;
+    /// tree.put_many(&[("a", "12"), ("b", "345")])?;
+    /// let (mut scan, mut bytes) = (tree.iter(), 0);
+    /// while let Some((_key, value)) = scan.next_borrowed()? {
+    ///     bytes += value.len();
+    /// }
+    /// assert_eq!(bytes, 5);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[inline]
+    pub fn next_borrowed(&mut self) -> Result<Option<(&[u8], &[u8])>> {
+        if !self.cursor.is_backward()
+            && let Some(spot) = self.cursor.next_spot()
+        {
+            return Ok(Some(self.cursor.entry_at(spot)));
+        }
+        self.find_next(false);
+        match &self.found {
+            Some(Ok((key, value))) => Ok(Some((key, value))),
+            Some(Err(error)) => Err(error.clone()),
+            None => Ok(None),
+        }
+    }
+
     #[inline(always)]
     fn step(&mut self, backward: bool) -> Option<Result<(Bytes, Bytes)>> {
         if self.cursor.is_backward() == backward

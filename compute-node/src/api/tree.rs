@@ -89,13 +89,23 @@ impl Tree {
     }
 
     fn get_bytes(&self, key: &[u8]) -> Result<Option<Bytes>> {
+        self.0.index.get_directly(key, Ok, move || self.get_slowly(key))
+    }
+
+    #[inline(never)]
+    fn get_slowly(&self, key: &[u8]) -> Result<Option<Bytes>> {
         block_on(pin!(self.0.index.get(key)))
     }
 
     /// Sets the value of `key`.
     #[inline]
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<()> {
-        self.write(key.as_ref(), Change::put(value.as_ref())).map(drop)
+        self.put_bytes(key.as_ref(), value.as_ref())
+    }
+
+    fn put_bytes(&self, key: &[u8], value: &[u8]) -> Result<()> {
+        let put = self.0.index.put_directly(key, value);
+        put.unwrap_or_else(|| self.write(key, Change::put(value)).map(drop))
     }
 
     /// Removes `key`, and says whether it was there. This works when the pool is full.
@@ -124,6 +134,7 @@ impl Tree {
         self.write(key.as_ref(), Change::swap(expected, new)).map(Outcome::of_swap)
     }
 
+    #[inline(never)]
     fn write(&self, key: &[u8], change: Change<'_>) -> Result<Outcome> {
         let index = &*self.0.index;
         let mut op = Op::new(&index.cluster);

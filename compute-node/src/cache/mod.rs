@@ -19,11 +19,11 @@ mod schedules;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use farleaf_common::ids::FarAddr;
 use farleaf_common::probe::{Mark, mark};
-use smallvec::SmallVec;
 
 use crate::format::inner::{Hint, Inner};
-use crate::format::kernels::{mix, prefetch};
+use crate::format::kernels::{Cpu, mix, prefetch};
 use crate::format::keys::{KeyRange, Seek};
 use crate::format::node::{NodeRef, Route};
 use crate::format::shape::Shape;
@@ -150,34 +150,55 @@ impl Cache {
     }
 
     /// The route to the leaf that should hold `key`.
-    #[inline(always)]
     pub fn route(&self, key: &[u8]) -> Option<Route> {
-        let probe = Probe::new(key);
-        self.approach(probe, &epoch::pin())?.route_for(probe)
+        self.shape.cpu.enable(
+            #[inline(always)]
+            |cpu| self.route_on(cpu, key),
+        )
     }
 
-    /// Calls `each` with the route for each key.
-    #[inline]
-    pub fn routes<'k>(
-        &self,
-        keys: impl Iterator<Item = &'k [u8]>,
-        mut each: impl FnMut(&'k [u8], Option<Route>),
-    ) {
+    /// As [`route`](Self::route), for code that is compiled for `cpu`.
+    #[inline(always)]
+    pub fn route_on(&self, cpu: Cpu, key: &[u8]) -> Option<Route> {
+        let probe = Probe::new(key);
+        self.approach(cpu, probe, &epoch::pin())?.route_for(cpu, probe)
+    }
+
+    /// Calls `each` with the position and the route of each key.
+    #[inline(always)]
+    pub fn routes(&self, cpu: Cpu, keys: &[&[u8]], mut each: impl FnMut(usize, Option<Route>)) {
+        const TOGETHER: usize = 32;
         let guard = epoch::pin();
-        // Two passes, so that the cache misses of all the keys overlap.
-        let parents: SmallVec<[_; 64]> =
-            keys.map(|key| (key, self.approach(Probe::new(key), &guard))).collect();
-        for &(key, parent) in &parents {
-            each(key, parent.and_then(|parent| parent.route_for(Probe::new(key))));
+        for (round, keys) in keys.chunks(TOGETHER).enumerate() {
+            // A pass for each step, so that the cache misses of all the keys overlap.
+            let mut parents = [None; TOGETHER];
+            for (parent, key) in parents.iter_mut().zip(keys) {
+                *parent = self.approach(cpu, Probe::new(key), &guard);
+            }
+            let mut children = [None; TOGETHER];
+            for ((child, parent), key) in children.iter_mut().zip(parents).zip(keys) {
+                if let Some(parent) = parent
+                    && let Some(index) = parent.child_for(cpu, Probe::new(key))
+                {
+                    *child = Some(parent.prefetch_route(index));
+                }
+            }
+            for (index, child) in children[..keys.len()].iter().enumerate() {
+                each(round * TOGETHER + index, child.map(|(addr, &seal)| Route { addr, seal }));
+            }
         }
     }
 
     /// The cached parent of the leaf that should hold the key. It is prefetched, and not yet read.
     #[inline(always)]
-    fn approach<'g>(&self, probe: Probe<'_>, guard: &'g Guard) -> Option<&'g Cached> {
+    fn approach<'g>(&self, cpu: Cpu, probe: Probe<'_>, guard: &'g Guard) -> Option<&'g Cached> {
         let mut node = follow(&self.anchor, guard)?;
-        for _ in 1..node.level {
-            let index = node.search(probe)?;
+        let mut levels = 1..node.level;
+        if node.is_anchor && levels.next().is_some() {
+            node = follow(node.below.first()?, guard)?;
+        }
+        for _ in levels {
+            let index = node.search(cpu, probe)?;
             node.prefetch_below(index, probe);
             node = follow(node.below.get(index)?, guard)?;
         }
@@ -197,7 +218,7 @@ impl Cache {
         let mut node = follow(&self.anchor, guard)?;
         loop {
             let index = match probe {
-                Some(probe) => node.search(probe),
+                Some(probe) => node.search(self.shape.cpu, probe),
                 None => node.search_exactly(seek),
             }?;
             if node.level == level.wrapping_add(1) {
@@ -217,19 +238,46 @@ impl Cache {
     }
 
     /// Calls `each` with the route and range of the leaf that should cover `seek`, and then of its
-    /// neighbours under the same parent, for as long as it returns true.
+    /// neighbours under the same parent, up to `count` in all and for as long as it returns true.
+    /// Before that, `announce` gets each route, since the ranges take further cache misses.
     #[inline]
     pub fn run(
         &self,
         seek: Seek<'_>,
-        backward: bool,
+        (backward, count): (bool, usize),
+        mut announce: impl FnMut(Route),
         mut each: impl FnMut(Route, KeyRange) -> bool,
     ) {
         let guard = epoch::pin();
-        let Some((parent, mut index)) = self.descend(seek, 0, &guard) else { return };
-        while index < parent.len() && each(parent.route(index), parent.range(index)) {
-            index = if backward { index.wrapping_sub(1) } else { index + 1 };
+        let found = match seek {
+            Seek::At(key) => self.shape.cpu.enable(
+                #[inline(always)]
+                |cpu| {
+                    let probe = Probe::new(key);
+                    let parent = self.approach(cpu, probe, &guard)?;
+                    Some((parent, parent.child_for(cpu, probe)?))
+                },
+            ),
+            Seek::Before(_) | Seek::End => self.descend(seek, 0, &guard),
+        };
+        let Some((parent, first)) = found else { return };
+        parent.prefetch_range(first);
+        let count = count.min(if backward { first + 1 } else { parent.len() - first });
+        let indices = (0..count).map(|step| if backward { first - step } else { first + step });
+        indices.clone().for_each(|index| announce(parent.route(index)));
+        for index in indices {
+            if !each(parent.route(index), parent.range(index)) {
+                break;
+            }
         }
+    }
+
+    /// Where the parent of the key's leaf should be. Its copy here is about to gain a hint.
+    pub fn ready_parent(&self, key: &[u8]) -> Option<FarAddr> {
+        let guard = epoch::pin();
+        let parent = self.approach(self.shape.cpu, Probe::new(key), &guard)?;
+        parent.prefetch_whole();
+        Some(parent.node.addr)
     }
 
     /// Holds a copy of `inner` in place of any other, if its parent is cached and names it.
@@ -287,7 +335,7 @@ impl Cache {
     fn adopt_children(&self, new: &Cached, old: &Cached, guard: &Guard) {
         for pointer in &old.below {
             if let Some(child) = follow(pointer, guard)
-                && let Some(index) = new.search(Probe::new(child.separator(0)))
+                && let Some(index) = new.search(self.shape.cpu, Probe::new(child.separator(0)))
                 && child.level + 1 == new.level
                 && new.route(index).node(&self.shape, &new.range(index)) == child.node
             {

@@ -12,7 +12,7 @@ use farleaf_common::ids::FarAddr;
 
 use crate::Bytes;
 use crate::format::inner::{Hint, Inner};
-use crate::format::kernels::{count_above, prefetch};
+use crate::format::kernels::{Cpu, prefetch};
 use crate::format::keys::{KeyRange, Seek, common_prefix, first_bytes};
 use crate::format::node::{FenceHash, NodeRef, Route, Seal};
 use crate::format::shape::Shape;
@@ -48,18 +48,37 @@ impl<'a> Probe<'a> {
     }
 }
 
+/// Sixteen children. A seal is not needed until its bucket has been read, so it lies apart and its
+/// cache miss overlaps the bucket's.
 #[derive(Clone)]
 #[repr(C, align(64))]
 struct Group {
     heads: [i32; GROUP],
-    routes: [Route; GROUP],
+    addrs: [FarAddr; GROUP],
+    seals: [Seal; GROUP],
 }
 
 impl Group {
     const EMPTY: Self = Self {
         heads: [i32::MAX; GROUP],
-        routes: [Route { addr: FarAddr::from_bits(0), seal: Seal(0) }; GROUP],
+        addrs: [FarAddr::from_bits(0); GROUP],
+        seals: [Seal(0); GROUP],
     };
+
+    #[inline(always)]
+    fn route(&self, at: usize) -> Route {
+        Route { addr: self.addrs[at], seal: self.seals[at] }
+    }
+
+    fn set_route(&mut self, at: usize, route: Route) {
+        (self.addrs[at], self.seals[at]) = (route.addr, route.seal);
+    }
+
+    /// Starts to fetch the heads and the addresses of the group at `address`.
+    #[inline(always)]
+    fn prefetch(address: usize) {
+        prefetch(address, offset_of!(Self, seals));
+    }
 }
 
 /// What a node knows of a cached parent of leaves, to guess which of its groups a key will need and
@@ -84,9 +103,11 @@ pub(super) struct Cached {
     len: u16,
     pub level: u8,
     has_high: bool,
-    /// Whether it covers every key, so that its first and last child need no fence check.
-    is_unbounded: bool,
+    /// Whether it covers every key with one child.
+    pub is_anchor: bool,
     pub used_lately: AtomicBool,
+    /// A key with the prefix, and with a head strictly between these, is inside its fences.
+    inside: [i32; 2],
     /// The children that are cached. Empty if they are leaves.
     pub below: Box<[Atomic<Cached>]>,
     /// The separators and then the high fence, end to end; and where each starts and the last ends.
@@ -123,7 +144,7 @@ impl Cached {
                 FenceHash::of(shape, hints.get(index + 1).map(|next| next.separator).or(high));
             let seal = Seal(hint.child.incarnation.0 ^ low.range_mask(next));
             let group = &mut groups[index / GROUP];
-            group.routes[index % GROUP] = Route { addr: hint.child.addr, seal };
+            group.set_route(index % GROUP, Route { addr: hint.child.addr, seal });
             group.heads[index % GROUP] = Probe::new(hint.separator).head(prefix.len());
             starts.push(text.len() as u16);
             text.extend_from_slice(hint.separator);
@@ -157,7 +178,11 @@ impl Cached {
             len: hints.len() as u16,
             level: inner.level(),
             has_high: high.is_some(),
-            is_unbounded: first.separator.is_empty() && high.is_none(),
+            is_anchor: rest.is_empty() && first.separator.is_empty() && high.is_none(),
+            inside: [
+                head(first.separator).unwrap_or(i32::MIN),
+                high.and_then(head).unwrap_or(i32::MAX),
+            ],
             used_lately: AtomicBool::new(true),
             below: (0..children).map(|_| Atomic::null()).collect(),
             text: text.into(),
@@ -187,22 +212,26 @@ impl Cached {
         let old = self.range(position - 1);
         let left = self.route(position - 1).node(shape, &old);
         let (separator, KeyRange { low, high }) = (Bytes::from(hint.separator), old);
-        groups[(position - 1) / GROUP].routes[(position - 1) % GROUP] =
-            Route::to(shape, left, &KeyRange { low, high: Some(separator.clone()) });
+        let left = Route::to(shape, left, &KeyRange { low, high: Some(separator.clone()) });
+        groups[(position - 1) / GROUP].set_route((position - 1) % GROUP, left);
         let mut carried = (
             Probe::new(hint.separator).head(skip),
             Route::to(shape, hint.child, &KeyRange { low: separator, high }),
         );
         for (index, group) in groups.iter_mut().enumerate().skip(position / GROUP) {
             let at = position.saturating_sub(index * GROUP);
-            let pushed_out = (group.heads[GROUP - 1], group.routes[GROUP - 1]);
+            let pushed_out = (group.heads[GROUP - 1], group.route(GROUP - 1));
             group.heads.copy_within(at..GROUP - 1, at + 1);
-            group.routes.copy_within(at..GROUP - 1, at + 1);
-            (group.heads[at], group.routes[at]) = std::mem::replace(&mut carried, pushed_out);
+            group.addrs.copy_within(at..GROUP - 1, at + 1);
+            group.seals.copy_within(at..GROUP - 1, at + 1);
+            let (head, route) = std::mem::replace(&mut carried, pushed_out);
+            group.heads[at] = head;
+            group.set_route(at, route);
         }
 
         let (before, after) = self.text.split_at(self.starts[position].into());
-        let moved = self.starts[position..].iter().map(|start| start + hint.separator.len() as u16);
+        let mut starts = [&self.starts[..=position], &self.starts[position..]].concat();
+        starts[position + 1..].iter_mut().for_each(|start| *start += hint.separator.len() as u16);
         Some(Self {
             leaders: leaders(&groups),
             groups: groups.into(),
@@ -210,7 +239,7 @@ impl Cached {
             used_lately: AtomicBool::new(true),
             below: Box::default(),
             text: [before, hint.separator, after].concat().into(),
-            starts: self.starts[..=position].iter().copied().chain(moved).collect(),
+            starts: starts.into(),
             aims: Box::default(),
             version,
             ..*self
@@ -232,12 +261,7 @@ impl Cached {
         let groups = aim.groups.load(Relaxed);
         let along = probe.head(self.prefix_len.into()).abs_diff(aim.first).min(aim.width - 1);
         let child = u64::from(along) * (groups >> 56) / u64::from(aim.width);
-        let group = (groups << 8 >> 8) as usize + child as usize / GROUP * size_of::<Group>();
-        let route = |index: usize| group + offset_of!(Group, routes) + index * size_of::<Route>();
-        let index = child as usize % GROUP;
-        for line in [group, route(index.saturating_sub(2)), route((index + 2).min(GROUP - 1))] {
-            prefetch(line, 1);
-        }
+        Group::prefetch((groups << 8 >> 8) as usize + child as usize / GROUP * size_of::<Group>());
     }
 
     /// The heap bytes that it takes.
@@ -278,39 +302,73 @@ impl Cached {
 
     #[inline(always)]
     pub fn route(&self, index: usize) -> Route {
-        self.groups[index / GROUP].routes[index % GROUP]
+        self.groups[index / GROUP].route(index % GROUP)
+    }
+
+    /// The address of child `index`, and its seal, which has only been prefetched.
+    #[inline(always)]
+    pub fn prefetch_route(&self, index: usize) -> (FarAddr, &Seal) {
+        let group = &self.groups[index / GROUP];
+        let seal = &group.seals[index % GROUP];
+        prefetch(std::ptr::from_ref(seal).addr(), 1);
+        (group.addrs[index % GROUP], seal)
     }
 
     /// The route to the leaf whose range holds the key, if this is its parent.
     #[inline(always)]
-    pub fn route_for(&self, probe: Probe<'_>) -> Option<Route> {
+    pub fn route_for(&self, cpu: Cpu, probe: Probe<'_>) -> Option<Route> {
+        Some(self.route(self.child_for(cpu, probe)?))
+    }
+
+    /// As [`search`](Self::search), in a parent of leaves, which is likely not in the CPU's cache.
+    #[inline(always)]
+    pub fn child_for(&self, cpu: Cpu, probe: Probe<'_>) -> Option<usize> {
         self.touch();
-        self.search(probe).map(|index| self.route(index))
+        self.search_with(cpu, probe, |group| Group::prefetch(std::ptr::from_ref(group).addr()))
+    }
+
+    /// Starts to fetch what [`range`](Self::range) reads for child `index`, if separators are of
+    /// much the same length.
+    #[inline(always)]
+    pub fn prefetch_range(&self, index: usize) {
+        prefetch(self.starts.as_ptr().addr() + index * size_of::<u16>(), 1);
+        prefetch(self.text.as_ptr().addr() + index * self.text.len() / (self.len() + 1), 1);
+    }
+
+    /// Starts to fetch all that [`with_hint`](Self::with_hint) copies.
+    pub fn prefetch_whole(&self) {
+        prefetch(self.groups.as_ptr().addr(), size_of_val(&*self.groups));
+        prefetch(self.text.as_ptr().addr(), self.text.len());
+        prefetch(self.starts.as_ptr().addr(), size_of_val(&*self.starts));
     }
 
     /// The child whose range holds the key, if there is one.
     #[inline(always)]
-    pub fn search(&self, probe: Probe<'_>) -> Option<usize> {
-        let last = self.len() - 1;
+    pub fn search(&self, cpu: Cpu, probe: Probe<'_>) -> Option<usize> {
+        self.search_with(cpu, probe, |_| {})
+    }
+
+    #[inline(always)]
+    fn search_with(&self, cpu: Cpu, probe: Probe<'_>, fetch: impl FnOnce(&Group)) -> Option<usize> {
         let skip = usize::from(self.prefix_len);
-        let index = if last == 0 {
-            0
-        } else if probe.packed & self.prefix_mask != self.prefix {
-            if probe.packed < self.prefix { 0 } else { last }
-        } else if skip > MAX_PACKED_PREFIX && !probe.key.starts_with(&self.separator(1)[..skip]) {
+        let lacks_long_prefix = || !probe.key.starts_with(&self.separator(1)[..skip]);
+        if probe.packed & self.prefix_mask != self.prefix {
+            let edge = if probe.packed < self.prefix { 0 } else { self.len() - 1 };
+            return self.if_inside(Seek::At(probe.key), edge);
+        }
+        if skip > MAX_PACKED_PREFIX && lacks_long_prefix() {
             return self.search_exactly(Seek::At(probe.key));
-        } else {
-            let head = probe.head(skip);
-            let at = (GROUP - 1 - count_above(&self.leaders, head)).min(last / GROUP);
-            let group = &self.groups[at];
-            let index = (at * GROUP + GROUP - 1 - count_above(&group.heads, head)).min(last);
-            if group.heads[index % GROUP] == head {
-                return self.search_exactly(Seek::At(probe.key));
-            }
-            index
-        };
-        let at_edge = !self.is_unbounded && (index == 0 || index == last);
-        if at_edge { self.if_inside(Seek::At(probe.key), index) } else { Some(index) }
+        }
+        let head = probe.head(skip);
+        let at = (cpu.count_up_to(&self.leaders, head) - 1).min(self.groups.len() - 1);
+        let group = &self.groups[at];
+        fetch(group);
+        let within = (cpu.count_up_to(&group.heads, head) - 1) % GROUP;
+        // Unused heads are the greatest number, so a key that reaches one is not inside.
+        if group.heads[within] == head || head <= self.inside[0] || head >= self.inside[1] {
+            return self.search_exactly(Seek::At(probe.key));
+        }
+        Some(at * GROUP + within)
     }
 
     /// As [`search`](Self::search), by whole separators.
@@ -383,7 +441,7 @@ mod tests {
                     );
                     let inside = Bytes::successor(afresh.separator(index));
                     assert_eq!(
-                        grown.search(Probe::new(&inside)),
+                        grown.search(shape.cpu, Probe::new(&inside)),
                         afresh.search_exactly(Seek::At(&inside))
                     );
                 }
@@ -392,7 +450,11 @@ mod tests {
                 let key = key(&mut rng);
                 let inside = high.as_ref().is_none_or(|high| key < *high);
                 let expected = fences.iter().rposition(|fence| *fence <= key).filter(|_| inside);
-                assert_eq!(cached.search(Probe::new(&key)), expected, "{key:?} in {fences:?}");
+                assert_eq!(
+                    cached.search(shape.cpu, Probe::new(&key)),
+                    expected,
+                    "{key:?} in {fences:?}"
+                );
             }
         }
     }

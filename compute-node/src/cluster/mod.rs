@@ -5,6 +5,7 @@
 //! slow part before the operation tries again.
 
 pub(crate) mod blocks;
+pub(crate) mod direct;
 pub(crate) mod frees;
 pub(crate) mod log;
 pub(crate) mod op;
@@ -40,6 +41,8 @@ pub(crate) struct Cluster {
     pub caches: Arc<Caches>,
     /// Indexed by region number.
     pub regions: boxcar::Vec<Arc<Region>>,
+    /// The first session with each of the first few regions, which saves two look-ups while it lasts.
+    first_sessions: [OnceLock<Arc<Session>>; 16],
     pub catalog: OnceLock<Weak<Catalog>>,
     is_remote: AtomicBool,
     /// Background tasks that hold locks or blocks.
@@ -81,6 +84,7 @@ impl Cluster {
             tuning,
             tallies: Arc::default(),
             regions: boxcar::Vec::new(),
+            first_sessions: Default::default(),
             catalog: OnceLock::new(),
             is_remote: AtomicBool::new(false),
             tasks: AtomicUsize::new(0),
@@ -101,10 +105,23 @@ impl Cluster {
     /// The open session with a region's server.
     #[inline(always)]
     pub fn session(&self, id: RegionId) -> Attempt<&Arc<Session>> {
-        match self.region(id).and_then(|region| region.session()) {
+        match self.open_session(id) {
             Some(session) => Ok(session),
             None => Err(Fault::Connect(id)),
         }
+    }
+
+    #[inline(always)]
+    fn open_session(&self, id: RegionId) -> Option<&Arc<Session>> {
+        match self.first_sessions.get(usize::from(id.0)).and_then(OnceLock::get) {
+            Some(first) if first.is_open() => Some(first),
+            _ => self.later_session(id),
+        }
+    }
+
+    #[inline(never)]
+    fn later_session(&self, id: RegionId) -> Option<&Arc<Session>> {
+        self.region(id)?.session()
     }
 
     /// Whether any session has used a fabric on which a batch takes time.

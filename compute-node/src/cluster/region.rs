@@ -202,7 +202,11 @@ impl Cluster {
         let session = Session::new(region.id, connection, self.tallies.clone())?;
         tracing::debug!(node = region.node.0, session = session.id().0, "session open");
         self.is_remote.fetch_or(session.kind != FabricKind::Shm, Relaxed);
-        region.latest.store(region.sessions.push(Arc::new(session)), Release);
+        let session = Arc::new(session);
+        region.latest.store(region.sessions.push(session.clone()), Release);
+        if let Some(first) = self.first_sessions.get(usize::from(region.id.0)) {
+            first.get_or_init(|| session);
+        }
         Ok(())
     }
 

@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use farleaf_common::control::{FabricKind, Grant, Reply, Request, SessionState};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, RegionId, SessionId};
 use farleaf_common::probe::{Mark, Rule, follows, mark};
+use farleaf_fabric::shm::ShmFabric;
 use farleaf_fabric::{BoxFuture, CasTarget, Connection, Control, Fabric, FabricError, Run, Verb};
 use parking_lot::Mutex;
 
@@ -30,7 +31,9 @@ pub(crate) struct Session {
     pub node: NodeId,
     pub grant: Grant,
     pub kind: FabricKind,
-    pub fabric: Box<dyn Fabric>,
+    pub fabric: Arc<dyn Fabric>,
+    /// The same fabric, if it is shared memory.
+    pub(super) shm: Option<Arc<ShmFabric>>,
     pub locks: LocalLocks<Offer>,
     pub log: Log,
     pub shelves: Shelves,
@@ -117,6 +120,7 @@ impl Session {
             region,
             node: server.node,
             kind: fabric.kind(),
+            shm: fabric.clone().into_shm(),
             fabric,
             locks: LocalLocks::new(grant.lock_count),
             log: Log::new(&grant),
@@ -162,7 +166,7 @@ impl Session {
     }
 
     #[cold]
-    fn failed(&self, error: FabricError) -> Failure {
+    pub(super) fn failed(&self, error: FabricError) -> Failure {
         if error != FabricError::OutOfBounds && follows(Rule::FailureEndsSession) {
             self.lose(&error);
         }

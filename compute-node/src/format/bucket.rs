@@ -5,30 +5,30 @@
 //! | commit | meta, 1 a slot  | stamp | seal | slot 0 | slot 1 | ...
 //! ```
 //!
-//! The commit word has a bit for each live slot (0 to 13), the spill flag (14), a set bit (15), and
-//! 48 bits of checksum. A meta byte is [`RECORD`], or an inline key's length, with [`FULL`] added if
+//! The commit word has a bit for each live slot (0 to 13), the spill flag (14), the plain flag (15),
+//! and 48 bits of checksum. A meta byte is [`RECORD`], or an inline key's length, with [`FULL`] added if
 //! the value fills the rest of the slot; if it does not, the slot's last byte is its length.
 
 use farleaf_common::probe::{Rule, follows};
 
-use super::kernels::{Covered, lane_sum, mix, slots_starting};
+use super::kernels::{Covered, mix};
 use super::keys::{byte_mask, first_bytes};
 use super::node::Seal;
 use super::record::RecordRef;
-use super::shape::{Fingerprint, Shape};
+use super::shape::{Key, Shape};
 use super::{bits, set_word, word};
 use crate::Bytes;
 
 pub(crate) const HEADER_BYTES: usize = 32;
 pub(crate) const MAX_INLINE_KEY_BYTES: usize = 126;
 pub(super) const META_AT: usize = 8;
-const STAMP_AT: usize = 22;
+pub(super) const STAMP_AT: usize = 22;
 const SEAL_AT: usize = 26;
 const SEAL_MASK: u64 = (1 << 48) - 1;
 
 const SPILLED: u16 = 1 << 14;
-/// Set in every commit word, so that zeroed memory never validates.
-const WRITTEN: u16 = 1 << 15;
+/// Set when the leaf is laid out, and cleared before a conditional put lands in the bucket.
+const PLAIN: u16 = 1 << 15;
 const RECORD: u8 = 0x7f;
 const FULL: u8 = 0x80;
 
@@ -40,6 +40,7 @@ pub(crate) enum Entry<'a> {
 }
 
 impl Entry<'_> {
+    #[inline(always)]
     pub fn home(&self, shape: &Shape) -> usize {
         shape.home(match self {
             Self::Inline { key, .. } => shape.fingerprint(key),
@@ -67,7 +68,26 @@ pub(crate) struct Bucket<'a> {
 impl<'a> Bucket<'a> {
     #[inline(always)]
     pub fn of(shape: &'a Shape, leaf: &'a [u8], index: usize) -> Self {
-        Self { shape, index, bytes: &leaf[shape.bucket_span(index).start..] }
+        Self::alone(shape, &leaf[shape.bucket_span(index).start..], index)
+    }
+
+    /// The bucket `index`, whose image starts at `bytes`.
+    #[inline(always)]
+    pub fn alone(shape: &'a Shape, bytes: &'a [u8], index: usize) -> Self {
+        Self { shape, index, bytes }
+    }
+
+    /// The value of a key whose home this is, or its absence, if this bucket alone settles that.
+    #[inline(always)]
+    pub fn answer(&self, seal: Seal, key: &[u8]) -> Option<Option<Bytes>> {
+        if !self.is_valid(seal) {
+            return None;
+        }
+        match self.find_inline(key) {
+            Some(slot) => Some(Some(self.inline_value(slot))),
+            None if self.has_spilled() || self.records() != 0 => None,
+            None => Some(None),
+        }
     }
 
     /// Whether this is a whole read of a live bucket of the leaf and range that `seal` stands for.
@@ -75,7 +95,7 @@ impl<'a> Bucket<'a> {
     pub fn is_valid(&self, seal: Seal) -> bool {
         let commit = word(self.bytes, 0);
         if !follows(Rule::SealCheck) {
-            return commit as u16 & WRITTEN != 0;
+            return commit != 0;
         }
         self.has_seal(seal)
             && (commit == self.commit_word(commit as u16, seal) || !follows(Rule::BucketChecksum))
@@ -89,16 +109,10 @@ impl<'a> Bucket<'a> {
 
     #[inline(always)]
     fn commit_word(&self, flags: u16, seal: Seal) -> u64 {
-        let flags = u64::from(flags | WRITTEN);
-        let sum = lane_sum(&Covered {
-            seed: seal.0,
-            meta: self.meta(),
-            fields: [flags | (self.index as u64) << 16, self.stamp().into()],
-            live: flags as u16 & self.all_slots(),
-            slots: self.slots(),
-            slot_bytes: self.shape.slot_bytes,
-        });
-        mix(sum as u64 ^ ((sum >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) << 16 | flags
+        let covered = Covered { seed: seal.0, flags: u32::from(flags) | (self.index as u32) << 16 };
+        let sum = self.shape.cpu.lane_sum(covered, self.whole(), self.shape.slot_bytes);
+        let folded = sum as u64 ^ ((sum >> 64) as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        mix(folded) << 16 | u64::from(flags)
     }
 
     #[inline(always)]
@@ -107,8 +121,8 @@ impl<'a> Bucket<'a> {
     }
 
     #[inline(always)]
-    fn slots(&self) -> &'a [u8] {
-        &self.bytes[HEADER_BYTES..self.shape.bucket_bytes()]
+    fn whole(&self) -> &'a [u8] {
+        &self.bytes[..self.shape.bucket_bytes()]
     }
 
     #[inline(always)]
@@ -133,10 +147,10 @@ impl<'a> Bucket<'a> {
         word(self.bytes, 0) as u16 & SPILLED != 0
     }
 
-    /// Whether a key whose home this is may be present though it is not inline here.
+    /// Whether every put to it since its [`stamp`](Self::stamp) was set has been unconditional.
     #[inline(always)]
-    pub fn may_hide_keys(&self) -> bool {
-        self.has_spilled() || self.records() != 0
+    pub fn is_plain(&self) -> bool {
+        word(self.bytes, 0) as u16 & PLAIN != 0
     }
 
     /// A number that changes whenever the leaf's entries are laid out afresh.
@@ -191,7 +205,7 @@ impl<'a> Bucket<'a> {
         Bytes::from_front(&bytes[key_len..], value_len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn entry(&self, slot: usize) -> Entry<'a> {
         let (bytes, key_len, value_len) = self.inline(slot);
         match self.key_len(slot) {
@@ -206,7 +220,8 @@ impl<'a> Bucket<'a> {
     #[inline(always)]
     pub fn find_inline(&self, key: &[u8]) -> Option<usize> {
         let (start, mask) = (first_bytes(key) as u64, byte_mask(key.len()));
-        let likely = slots_starting(self.slots(), self.shape.slot_bytes, start, mask);
+        let likely =
+            self.shape.cpu.slots_starting(self.whole(), self.shape.slot_bytes, start, mask);
         let mut likely = likely & self.live();
         while likely != 0 {
             let slot = likely.trailing_zeros() as usize;
@@ -233,13 +248,21 @@ impl<'a> Bucket<'a> {
         (flags(0) | flags(8) << 8) & self.live()
     }
 
+    /// Whether one of its records may hold `key`.
+    #[inline(always)]
+    pub fn may_hold_in_record(self, key: Key<'_>) -> bool {
+        // The copy keeps a specialised shape's address from escaping, so that it still folds.
+        self.records() != 0
+            && Bucket { shape: &{ *self.shape }, ..self }.likely_records(key).next().is_some()
+    }
+
     /// The live records that may hold `key`. Only reading one tells.
     #[inline]
     pub fn likely_records(
         self,
-        key_len: usize,
-        fingerprint: Fingerprint,
-    ) -> impl Iterator<Item = (usize, RecordRef)> + 'a {
+        key: Key<'_>,
+    ) -> impl Iterator<Item = (usize, RecordRef)> + use<'a> {
+        let (key_len, fingerprint) = (key.bytes.len(), key.fingerprint);
         bits(self.records())
             .filter_map(move |slot| Some((slot, self.entry(slot).record()?)))
             .filter(move |(_, record)| {
@@ -249,8 +272,10 @@ impl<'a> Bucket<'a> {
 }
 
 /// Starts an empty bucket in a zeroed leaf image. It is not valid until it is committed.
+#[inline(always)]
 pub(super) fn start(shape: &Shape, leaf: &mut [u8], index: usize, stamp: u32, seal: Seal) {
     let bytes = &mut leaf[shape.bucket_span(index)];
+    set_word(bytes, 0, PLAIN.into());
     bytes[STAMP_AT..SEAL_AT].copy_from_slice(&stamp.to_le_bytes());
     bytes[SEAL_AT..HEADER_BYTES].copy_from_slice(&seal.0.to_le_bytes()[..6]);
 }
@@ -290,6 +315,12 @@ pub(super) fn fill(
     std::mem::replace(&mut bucket[META_AT + slot], meta) != meta
 }
 
+/// Clears a bucket's plain flag in a leaf image. It is not valid until it is committed.
+pub(super) fn clear_plain(shape: &Shape, leaf: &mut [u8], index: usize) {
+    let at = shape.bucket_span(index).start;
+    set_word(leaf, at, word(leaf, at) & !u64::from(PLAIN));
+}
+
 /// Sets a bucket's commit word in a leaf image.
 #[inline(always)]
 pub(super) fn commit(
@@ -299,8 +330,9 @@ pub(super) fn commit(
     seal: Seal,
     (live, spilled): (u16, bool),
 ) -> u64 {
-    let flags = live | if spilled { SPILLED } else { 0 };
-    let commit = Bucket::of(shape, leaf, index).commit_word(flags, seal);
+    let bucket = Bucket::of(shape, leaf, index);
+    let flags = live | if spilled { SPILLED } else { 0 } | word(bucket.bytes, 0) as u16 & PLAIN;
+    let commit = bucket.commit_word(flags, seal);
     set_word(leaf, shape.bucket_span(index).start, commit);
     commit
 }

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::bucket::{self, Bucket, Entry};
 use super::node::{self, NodeRef, Seal, State};
 use super::record::RecordRef;
-use super::shape::{MAX_BUCKETS, MAX_SLOTS, Shape, specialised};
+use super::shape::{Key, MAX_BUCKETS, MAX_SLOTS, Shape};
 use super::{bits, set_word, word};
 use crate::Bytes;
 
@@ -68,6 +68,14 @@ impl Fence {
 /// A bucket, and a slot in it.
 pub(crate) type Place = (usize, usize);
 
+/// Where a put goes. An update stays in its bucket, where a slot is always spare.
+#[derive(Clone, Copy)]
+pub(crate) struct Berth {
+    pub bucket: usize,
+    /// The slot that holds the key now.
+    pub replacing: Option<usize>,
+}
+
 /// The image of a leaf.
 #[derive(Clone, Copy)]
 pub(crate) struct Leaf<'a> {
@@ -88,18 +96,24 @@ impl<'a> Leaf<'a> {
 
     /// Whether every bucket is valid under `seal`, and all come from one layout of the leaf.
     pub fn buckets_agree(self, seal: Seal) -> bool {
-        specialised!(*self.shape, |shape| {
-            let leaf = Leaf { shape, ..self };
-            for index in 0..shape.buckets {
-                let bucket = leaf.bucket(index);
-                if !bucket.is_valid(seal)
-                    || bucket.stamp() != leaf.stamp() && follows(Rule::EqualStamps)
-                {
-                    return false;
-                }
+        self.shape.specialised(
+            #[inline(always)]
+            |shape| Leaf { shape, ..self }.agrees_inlined(seal),
+        )
+    }
+
+    /// As [`buckets_agree`](Self::buckets_agree), for code that is already specialised.
+    #[inline(always)]
+    pub fn agrees_inlined(self, seal: Seal) -> bool {
+        for index in 0..self.shape.buckets {
+            let bucket = self.bucket(index);
+            if !bucket.is_valid(seal)
+                || bucket.stamp() != self.stamp() && follows(Rule::EqualStamps)
+            {
+                return false;
             }
-            true
-        })
+        }
+        true
     }
 
     /// What the header alone says. It is tied to the buckets by their stamp.
@@ -136,20 +150,63 @@ impl<'a> Leaf<'a> {
     }
 
     pub fn has_records(self) -> bool {
-        specialised!(*self.shape, |shape| {
-            let leaf = Leaf { shape, ..self };
-            leaf.buckets().fold(0, |records, bucket| records | bucket.records()) != 0
-        })
+        self.shape.specialised(
+            #[inline(always)]
+            |shape| {
+                let leaf = Leaf { shape, ..self };
+                let mut records = 0;
+                for index in 0..shape.buckets {
+                    records |= leaf.bucket(index).records();
+                }
+                records != 0
+            },
+        )
     }
 
     pub fn records(self) -> impl Iterator<Item = RecordRef> + 'a {
         self.entries().filter_map(|(_, entry)| entry.record())
     }
 
+    /// Where the put of an inline entry goes, if that is settled by the buckets that have been
+    /// read and found valid: all of them if `whole`, and otherwise the key's home.
+    #[inline(always)]
+    pub fn berth(self, key: Key<'_>, whole: bool) -> Option<Berth> {
+        let known = if whole { 0..self.shape.buckets } else { key.home..key.home + 1 };
+        let mut unsure = !whole && self.bucket(key.home).has_spilled();
+        for index in known {
+            let bucket = self.bucket(index);
+            if let Some(slot) = bucket.find_inline(key.bytes) {
+                return Some(Berth { bucket: index, replacing: Some(slot) });
+            }
+            unsure |= bucket.may_hold_in_record(key);
+        }
+        if unsure { None } else { self.new_berth(key.home, whole) }
+    }
+
+    /// As [`berth`](Self::berth), for a key that is known to be absent.
+    #[inline(always)]
+    pub fn new_berth(self, home: usize, whole: bool) -> Option<Berth> {
+        let has_room = self.bucket(home).len() < self.shape.bucket_capacity();
+        let bucket = if has_room {
+            home
+        } else if whole {
+            self.roomiest()?
+        } else {
+            return None;
+        };
+        Some(Berth { bucket, replacing: None })
+    }
+
     /// The emptiest bucket, if it can take another entry.
-    pub fn roomiest(self) -> Option<usize> {
-        let emptiest = (0..self.shape.buckets).min_by_key(|&index| self.bucket(index).len());
-        emptiest.filter(|&index| self.bucket(index).len() < self.shape.bucket_capacity())
+    #[inline(always)]
+    fn roomiest(self) -> Option<usize> {
+        let mut emptiest = (self.shape.bucket_capacity(), None);
+        for index in 0..self.shape.buckets {
+            if self.bucket(index).len() < emptiest.0 {
+                emptiest = (self.bucket(index).len(), Some(index));
+            }
+        }
+        emptiest.1
     }
 }
 
@@ -164,18 +221,28 @@ pub(crate) struct Frame {
 }
 
 /// Lays out a leaf that holds `entries`, of which there are at most its capacity.
-pub(crate) fn build<'e>(
-    shape: &Shape,
-    frame: &Frame,
-    entries: impl IntoIterator<Item = Entry<'e>>,
-) -> Vec<u8> {
+pub(crate) fn build(shape: &Shape, frame: &Frame, entries: &[Entry<'_>]) -> Vec<u8> {
     let mut image = vec![0; shape.leaf_bytes()];
+    shape.specialised(
+        #[inline(always)]
+        |shape| lay_out_buckets(shape, frame, entries, &mut image),
+    );
+    node::start(&mut image, frame.node, frame.link);
+    image[LOW_AT..HIGH_AT].copy_from_slice(&frame.low.to_bytes());
+    image[HIGH_AT..HEADER_BYTES].copy_from_slice(&frame.high.to_bytes());
+    let checksum = Leaf { shape, image: &image }.header_checksum();
+    set_word(&mut image, node::STATE_AT, checksum);
+    image
+}
+
+#[inline(always)]
+fn lay_out_buckets(shape: &Shape, frame: &Frame, entries: &[Entry<'_>], image: &mut [u8]) {
     let (mut lens, mut spilled) = ([0; MAX_BUCKETS], [false; MAX_BUCKETS]);
-    let mut homeless = SmallVec::<[Entry<'e>; MAX_SLOTS]>::new();
+    let mut homeless = SmallVec::<[&Entry<'_>; MAX_SLOTS]>::new();
     for entry in entries {
         let home = entry.home(shape);
         if lens[home] < shape.bucket_capacity() {
-            bucket::fill(shape, &mut image, (home, lens[home]), &entry);
+            bucket::fill(shape, image, (home, lens[home]), entry);
             lens[home] += 1;
         } else {
             spilled[home] = true;
@@ -184,7 +251,7 @@ pub(crate) fn build<'e>(
     }
     for entry in homeless {
         let index = (0..shape.buckets).min_by_key(|&index| lens[index]).unwrap_or(0);
-        bucket::fill(shape, &mut image, (index, lens[index]), &entry);
+        bucket::fill(shape, image, (index, lens[index]), entry);
         lens[index] += 1;
     }
     for index in 0..shape.buckets {
@@ -192,16 +259,10 @@ pub(crate) fn build<'e>(
         let meta = &mut image[shape.bucket_span(index).start + bucket::META_AT..][..shape.slots];
         let first = meta[0];
         meta[lens[index]..].fill(first);
-        bucket::start(shape, &mut image, index, frame.stamp, frame.seal);
+        bucket::start(shape, image, index, frame.stamp, frame.seal);
         let flags = ((1 << lens[index]) - 1, spilled[index]);
-        bucket::commit(shape, &mut image, index, frame.seal, flags);
+        bucket::commit(shape, image, index, frame.seal, flags);
     }
-    node::start(&mut image, frame.node, frame.link);
-    image[LOW_AT..HIGH_AT].copy_from_slice(&frame.low.to_bytes());
-    image[HIGH_AT..HEADER_BYTES].copy_from_slice(&frame.high.to_bytes());
-    let checksum = Leaf { shape, image: &image }.header_checksum();
-    set_word(&mut image, node::STATE_AT, checksum);
-    image
 }
 
 /// The WRITEs that change a leaf in place, in the order in which they must land. After any prefix
@@ -279,10 +340,20 @@ impl<W: WriteList> Editor<'_, W> {
         Leaf { shape: self.shape, image: self.image }
     }
 
-    /// Puts `entry` in a free slot of a bucket, and in the same commit frees the slot `replacing`.
-    /// Returns false if the bucket has no free slot, which only a damaged one lacks.
+    /// Puts `entry`, whose key's home is `home`. Returns false if its bucket has no free slot,
+    /// which only a damaged one lacks.
     #[inline(always)]
-    pub fn put(&mut self, index: usize, entry: &Entry<'_>, replacing: Option<usize>) -> bool {
+    pub fn put(&mut self, home: usize, berth: Berth, entry: &Entry<'_>) -> bool {
+        if berth.bucket == home || berth.replacing.is_some() {
+            self.fill(berth.bucket, entry, berth.replacing)
+        } else {
+            self.spill(home, berth.bucket, entry)
+        }
+    }
+
+    /// Puts `entry` in a free slot of a bucket, and in the same commit frees the slot `replacing`.
+    #[inline(always)]
+    fn fill(&mut self, index: usize, entry: &Entry<'_>, replacing: Option<usize>) -> bool {
         let bucket = self.leaf().bucket(index);
         let in_place = replacing.filter(|_| !follows(Rule::WriteOnlyFreeSlots));
         let Some(slot) = in_place.or(bucket.free_slot()) else { return false };
@@ -300,15 +371,26 @@ impl<W: WriteList> Editor<'_, W> {
     }
 
     /// Puts `entry`, whose home is full, in the bucket `index`.
-    pub fn spill(&mut self, home: usize, index: usize, entry: &Entry<'_>) -> bool {
+    #[inline(always)]
+    fn spill(&mut self, home: usize, index: usize, entry: &Entry<'_>) -> bool {
         mark(Mark::Spilled);
         // A reader that finds no flag at home looks no further, so the flag lands first.
         if follows(Rule::FlagBeforeSpill) {
             self.set_spilled(home, true);
         }
-        let done = self.put(index, entry, None);
+        let done = self.fill(index, entry, None);
         self.set_spilled(home, true);
         done
+    }
+
+    /// Readies a bucket for a conditional put.
+    pub fn clear_plain(&mut self, index: usize) {
+        let bucket = self.leaf().bucket(index);
+        if bucket.is_plain() && follows(Rule::OnlyPlainPutsAbsorb) {
+            let flags = (bucket.live(), bucket.has_spilled());
+            bucket::clear_plain(self.shape, self.image, index);
+            self.commit(index, flags);
+        }
     }
 
     /// Frees a slot whose key's home is `home`. If that is another bucket, all must have been read.
@@ -327,6 +409,7 @@ impl<W: WriteList> Editor<'_, W> {
         }
     }
 
+    #[inline(always)]
     fn set_spilled(&mut self, index: usize, spilled: bool) {
         let bucket = self.leaf().bucket(index);
         if bucket.has_spilled() != spilled {
@@ -368,8 +451,11 @@ pub(crate) mod tests {
             low: Fence::Short(Bytes::default()),
             high: Fence::Infinite,
         };
-        let mut image =
-            build(shape, &frame, map.iter().map(|(key, value)| Entry::Inline { key, value }));
+        let mut image = build(
+            shape,
+            &frame,
+            &Vec::from_iter(map.iter().map(|(key, value)| Entry::Inline { key, value })),
+        );
         assert_eq!(Leaf { shape, image: &image }.state(frame.node), State::Live);
         image.resize(crate::format::page::PAGE_BYTES, 0);
         (image, map)

@@ -5,45 +5,50 @@ use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_common::block::MAX_NODE_BYTES;
 
 use super::bucket::Bucket;
-use super::kernels::{MAX_RANKED, ranks};
-use super::keys::byte_mask;
+use super::kernels::MAX_RANKED;
+use super::keys::{byte_mask, first_bytes};
 use super::page::PAGE_BYTES;
-use super::shape::{Shape, specialised};
+use super::shape::Shape;
 use super::{bits, word};
 use crate::bytes::{Bytes, INLINE_BYTES};
 
 type Image = [u8; PAGE_BYTES];
 
-/// Where an inline entry lies in a leaf's image.
+/// Where an inline entry lies in a leaf's image, in the low 16 bits. Above them are the length of
+/// its key and the length of its value.
 #[derive(Clone, Copy, Default)]
-#[repr(align(4))]
-pub(crate) struct Spot {
-    at: u16,
-    key_len: u8,
-    value_len: u8,
-}
+pub(crate) struct Spot(u32);
 
 impl Spot {
-    /// The image from the key on. The mask lets the compiler see that every copy is in bounds.
     #[inline(always)]
-    fn bytes(self, image: &Image) -> &[u8] {
-        &image[usize::from(self.at) & (MAX_NODE_BYTES - 1)..]
+    fn new(at: usize, key_len: usize, value_len: usize) -> Self {
+        Self(at as u32 | (key_len as u32) << 16 | (value_len as u32) << 24)
+    }
+
+    /// The image from the key on, and the two lengths. The masks let the compiler see that every
+    /// copy is in bounds.
+    #[inline(always)]
+    fn parts(self, image: &Image) -> (&[u8], usize, usize) {
+        let spot = self.0 as usize;
+        (&image[spot & (MAX_NODE_BYTES - 1)..], spot >> 16 & 0xff, spot >> 24)
     }
 
     #[inline(always)]
     pub fn key(self, image: &Image) -> &[u8] {
-        &self.bytes(image)[..self.key_len.into()]
+        let (bytes, key_len, _) = self.parts(image);
+        &bytes[..key_len]
     }
 
+    #[inline(always)]
     pub fn value(self, image: &Image) -> &[u8] {
-        &self.bytes(image)[self.key_len.into()..][..self.value_len.into()]
+        let (bytes, key_len, value_len) = self.parts(image);
+        &bytes[key_len..][..value_len]
     }
 
     /// The key and the value, if neither needs the heap.
     #[inline(always)]
     pub fn small_entry(self, image: &Image) -> Option<(Bytes, Bytes)> {
-        let (bytes, key_len, value_len) =
-            (self.bytes(image), self.key_len.into(), self.value_len.into());
+        let (bytes, key_len, value_len) = self.parts(image);
         (key_len <= INLINE_BYTES && value_len <= INLINE_BYTES).then(|| {
             (Bytes::from_front(bytes, key_len), Bytes::from_front(&bytes[key_len..], value_len))
         })
@@ -60,33 +65,52 @@ impl Order {
     /// Sorts the entries of a leaf whose keys are all inline and all start with the same
     /// `shared_bytes`. A key that moved while the leaf was read, and was seen twice, appears once.
     pub fn of(shape: &Shape, image: &Image, shared_bytes: usize) -> Self {
+        let sorted = shape.specialised(
+            #[inline(always)]
+            |shape| Self::of_uniform(shape, image, shared_bytes),
+        );
+        sorted.unwrap_or_else(|| Self::of_any(shape, image, shared_bytes))
+    }
+
+    /// Sorts a narrow leaf whose entries all have the same lengths, wholly in vectors.
+    #[inline(always)]
+    fn of_uniform(shape: &Shape, image: &Image, shared_bytes: usize) -> Option<Self> {
+        let lengths =
+            Bucket::of(shape, image, 0).uniform_lengths().filter(|_| shape.is_narrow())?;
+        let mut live = 0;
+        for index in 0..shape.buckets {
+            let bucket = Bucket::of(shape, image, index);
+            if bucket.uniform_lengths() != Some(lengths) {
+                return None;
+            }
+            // A bucket is 16 lanes, of which its header takes two.
+            live |= u64::from(bucket.live()) << (16 * index + 2);
+        }
+        let ((key_len, value_len), first) = (lengths, shape.bucket_span(0).start);
+        let skip = shared_bytes.min(key_len.saturating_sub(8));
+        let lanes = image[first + skip..].first_chunk()?;
+        let lanes = shape.cpu.sort_lanes(lanes, live, byte_mask(key_len - skip))?;
+        let mut spots = [Spot::default(); 64];
+        for (spot, lane) in spots.iter_mut().zip(lanes) {
+            *spot = Spot::new(first + 16 * lane as usize, key_len, value_len);
+        }
+        Some(Self { spots, len: live.count_ones() as usize })
+    }
+
+    fn of_any(shape: &Shape, image: &Image, shared_bytes: usize) -> Self {
         let (mut words, mut spots, mut len) = ([0; 64], [Spot::default(); 64], 0);
         let skip = shared_bytes.min(u8::MAX.into());
-        specialised!(*shape, |shape| {
-            for index in 0..shape.buckets {
-                let (bucket, start) =
-                    (Bucket::of(shape, image, index), shape.bucket_span(index).start);
-                let mut note = |slot: usize, key_len: usize, value_len: usize, is_live: bool| {
-                    let at = (start + Bucket::slot_at(shape, slot)) as u16;
-                    let spot = Spot { at, key_len: key_len as u8, value_len: value_len as u8 };
-                    let next =
-                        word(spot.bytes(image), skip) & byte_mask(key_len.saturating_sub(skip));
-                    (words[len & 63], spots[len & 63]) = (next.swap_bytes(), spot);
-                    len += usize::from(is_live);
-                };
-                if let Some((key_len, value_len)) = bucket.uniform_lengths() {
-                    // Without a branch for each slot, which the CPU could not predict.
-                    (0..shape.slots).for_each(|slot| {
-                        note(slot, key_len, value_len, bucket.live() >> slot & 1 != 0)
-                    });
-                } else {
-                    for slot in bits(bucket.live()) {
-                        let (_, key_len, value_len) = bucket.inline(slot);
-                        note(slot, key_len, value_len, true);
-                    }
-                }
+        for index in 0..shape.buckets {
+            let (bucket, start) = (Bucket::of(shape, image, index), shape.bucket_span(index).start);
+            for slot in bits(bucket.live()) {
+                let (bytes, key_len, value_len) = bucket.inline(slot);
+                let next = word(bytes, skip) & byte_mask(key_len.saturating_sub(skip));
+                words[len & 63] = next.swap_bytes();
+                spots[len & 63] =
+                    Spot::new(start + Bucket::slot_at(shape, slot), key_len, value_len);
+                len += 1;
             }
-        });
+        }
 
         // Ranks the 26 bits from the first in which any two keys differ, made unique by position.
         let shift = words[..len]
@@ -97,7 +121,8 @@ impl Order {
         let keys: [i32; MAX_RANKED] =
             std::array::from_fn(|i| ((words[i] << shift >> 32) as i32 & !63 ^ i32::MIN) | i as i32);
         let (mut order, mut sorted) = (Self { spots: [Spot::default(); 64], len }, [0; 64]);
-        for ((&key, &rank), spot) in keys[..len].iter().zip(&ranks(&keys, len)).zip(spots) {
+        for ((&key, &rank), spot) in keys[..len].iter().zip(&shape.cpu.ranks(&keys, len)).zip(spots)
+        {
             (sorted[rank as usize & 63], order.spots[rank as usize & 63]) = (key >> 6, spot);
         }
         let ties = sorted[..len].iter().zip(&sorted[1..len.max(1)]).filter(|(a, b)| a == b).count();
@@ -132,7 +157,13 @@ impl Order {
 
     /// How many keys are below `bound`.
     pub fn count_below(&self, image: &Image, bound: &[u8]) -> usize {
-        self.spots[..self.len].partition_point(|spot| spot.key(image) < bound)
+        // The first 16 bytes nearly always decide, and take no call to compare.
+        let start = first_bytes(bound).swap_bytes();
+        self.spots[..self.len].partition_point(|spot| {
+            let key = spot.key(image);
+            let own = first_bytes(key).swap_bytes();
+            if own == start { key < bound } else { own < start }
+        })
     }
 }
 

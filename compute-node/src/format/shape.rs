@@ -3,6 +3,7 @@
 use farleaf_common::block::MAX_NODE_BYTES;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::kernels::Cpu;
 use super::{bucket, leaf};
 use crate::{Error, MAX_KEY_BYTES, MAX_VALUE_BYTES, Result};
 
@@ -29,34 +30,46 @@ pub(crate) struct Shape {
     pub max_hints: usize,
     pub max_key_bytes: usize,
     fingerprint_mask: u16,
+    /// Not the tree's, but kept here so that it is specialised along with the sizes.
+    pub cpu: Cpu,
 }
 
-/// Evaluates `$body` with `$shape` bound to `$of`. The body is compiled a second time for the
-/// default sizes, where its multiplications and bounds checks fold away.
-macro_rules! specialised {
-    ($of:expr, |$shape:ident| $body:expr) => {
-        if let Some(default) = $of.as_default() {
-            let $shape = &default;
-            $body
-        } else {
-            let $shape = &$of;
-            $body
-        }
-    };
+/// A key, with its hash.
+#[derive(Clone, Copy)]
+pub(crate) struct Key<'a> {
+    pub bytes: &'a [u8],
+    pub fingerprint: Fingerprint,
+    pub home: usize,
 }
-pub(crate) use specialised;
+
+/// Keeps `body` out of its caller's stack frame.
+#[inline(never)]
+fn apart<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
 
 impl Shape {
-    /// This shape as constants, if it has the default sizes.
+    /// Gives `body` this shape. A `body` marked to be inlined is compiled again for the default
+    /// sizes and each kind of CPU, where its multiplications, bounds checks and choices fold away.
     #[inline(always)]
-    pub fn as_default(&self) -> Option<Self> {
-        let (slot_bytes, slots, buckets) = (MIN_SLOT_BYTES, MAX_SLOTS, MAX_BUCKETS);
-        (self.slot_bytes == slot_bytes && self.slots == slots).then_some(Self {
-            slot_bytes,
-            slots,
-            buckets,
-            ..*self
-        })
+    pub fn specialised<T>(&self, body: impl FnOnce(&Self) -> T) -> T {
+        if !self.is_narrow() || !self.cpu.has_vectors() {
+            return apart(|| body(self));
+        }
+        self.cpu.enable(
+            #[inline(always)]
+            move |cpu| {
+                let (slot_bytes, slots, buckets) = (MIN_SLOT_BYTES, MAX_SLOTS, MAX_BUCKETS);
+                let fingerprint_mask = (1 << FINGERPRINT_BITS) - 1;
+                body(&Self { slot_bytes, slots, buckets, fingerprint_mask, cpu, ..*self })
+            },
+        )
+    }
+
+    /// Whether it has the default sizes.
+    #[inline(always)]
+    pub fn is_narrow(&self) -> bool {
+        self.slot_bytes == MIN_SLOT_BYTES && self.slots == MAX_SLOTS
     }
 
     /// `tiny` nodes make splits, merges and equal fingerprints common in the simulator.
@@ -83,6 +96,7 @@ impl Shape {
             max_hints,
             max_key_bytes,
             fingerprint_mask,
+            cpu: Cpu::detect(),
         })
     }
 
@@ -125,6 +139,12 @@ impl Shape {
     #[inline(always)]
     pub fn home(&self, fingerprint: Fingerprint) -> usize {
         usize::from(fingerprint.0) & (self.buckets - 1)
+    }
+
+    #[inline(always)]
+    pub fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
+        let fingerprint = self.fingerprint(bytes);
+        Key { bytes, fingerprint, home: self.home(fingerprint) }
     }
 
     /// Whether an entry sits in its slot, and not in a record.

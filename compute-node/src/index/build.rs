@@ -175,7 +175,7 @@ impl Builder {
             let image = leaf::build(
                 shape,
                 &Frame { node, seal, stamp: 0, link, low, high: fence },
-                entries,
+                &entries.collect::<Vec<_>>(),
             );
             self.entries.clear();
             self.has_records |= !self.records.is_empty();

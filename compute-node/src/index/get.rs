@@ -16,16 +16,8 @@ use crate::format::leaf::Place;
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::{Part, RecordRef};
-use crate::format::shape::{Fingerprint, specialised};
+use crate::format::shape::Key;
 use crate::{Bytes, Result};
-
-/// A key, with its hash.
-#[derive(Clone, Copy)]
-pub(super) struct Key<'a> {
-    pub bytes: &'a [u8],
-    pub fingerprint: Fingerprint,
-    pub home: usize,
-}
 
 /// Where a key is in its leaf.
 pub(super) struct Found {
@@ -54,12 +46,6 @@ impl Lookup {
 }
 
 impl Index {
-    #[inline(always)]
-    pub(super) fn key<'a>(&self, bytes: &'a [u8]) -> Key<'a> {
-        let fingerprint = self.shape.fingerprint(bytes);
-        Key { bytes, fingerprint, home: self.shape.home(fingerprint) }
-    }
-
     pub async fn get(&self, key: &[u8]) -> Result<Option<Bytes>> {
         self.shape.admit(key, &[])?;
         let mut op = Op::new(&self.cluster);
@@ -72,7 +58,7 @@ impl Index {
     /// Answers a get from the leaf that the cache names, if it can. This only reads, so its future
     /// may be dropped at any point.
     pub async fn try_get(&self, key: &[u8]) -> Option<Option<Bytes>> {
-        let key = self.key(key);
+        let key = self.shape.key(key);
         let route = self.cache.route(key.bytes)?;
         let mut page = Page::new();
         let session = self.cluster.session(route.addr.region()).ok()?;
@@ -103,17 +89,10 @@ impl Index {
     /// The answer, if the home bucket in `page` is enough for one.
     #[inline(always)]
     pub(super) fn glance(&self, route: Route, key: Key<'_>, page: &Page) -> Option<Option<Bytes>> {
-        let value = specialised!(self.shape, |shape| {
-            let bucket = Bucket::of(shape, &**page, shape.home(key.fingerprint));
-            if !bucket.is_valid(route.seal) {
-                return None;
-            }
-            match bucket.find_inline(key.bytes) {
-                Some(slot) => Some(bucket.inline_value(slot)),
-                None if bucket.may_hide_keys() => return None,
-                None => None,
-            }
-        });
+        let value = self.shape.specialised(
+            #[inline(always)]
+            |shape| Bucket::of(shape, &**page, key.home).answer(route.seal, key.bytes),
+        )?;
         self.count_lookup(true);
         Some(value)
     }
@@ -160,7 +139,7 @@ impl Index {
     /// Answers a get whatever the cache holds.
     pub async fn get_surely(&self, op: &mut Op, key: &[u8]) -> Result<Option<Bytes>> {
         self.count_lookup(false);
-        retry!(&self.cluster, op, self.get_from_found_leaf(op, self.key(key)).await)
+        retry!(&self.cluster, op, self.get_from_found_leaf(op, self.shape.key(key)).await)
     }
 
     async fn get_from_found_leaf(&self, op: &mut Op, key: Key<'_>) -> Attempt<Option<Bytes>> {
@@ -194,7 +173,7 @@ impl Index {
                     if part == Part::Whole { bucket.inline_value(slot) } else { Bytes::default() };
                 return Ok(Lookup::Found(Found { place: (index, slot), record: None, value }));
             }
-            for (slot, record) in bucket.likely_records(key.bytes.len(), key.fingerprint) {
+            for (slot, record) in bucket.likely_records(key) {
                 likely.push(((index, slot), record));
             }
         }

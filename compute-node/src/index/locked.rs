@@ -8,7 +8,7 @@ use farleaf_common::probe::{Mark, Rule, follows, mark};
 use smallvec::SmallVec;
 
 use super::Index;
-use super::get::{Found, Key, Lookup};
+use super::get::{Found, Lookup};
 use super::records::damaged_record;
 use super::write::Change;
 use crate::cluster::blocks::Block;
@@ -16,11 +16,12 @@ use crate::cluster::op::{Attempt, Fault, Op};
 use crate::cluster::session::unavailable;
 use crate::format::bucket::Entry;
 use crate::format::keys::Seek;
-use crate::format::leaf::{Editor, Leaf, Place, Writes};
+use crate::format::leaf::{Berth, Editor, Leaf, Place, Writes};
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::Part;
-use crate::lock::{Acquired, Guard, Offer, Then, Turn, Waiter};
+use crate::format::shape::Key;
+use crate::lock::{Acquired, Guard, IfHeld, Offer, Then, Turn, Waiter};
 use crate::{Bytes, Error};
 
 /// The most keys of queued puts that one batch carries.
@@ -37,6 +38,8 @@ pub(crate) struct Riders<'a> {
 pub(super) enum Start<'a> {
     Unknown,
     Cached(Route),
+    /// Another client had the cached leaf's lock, and that did not absorb this put.
+    Contended(Route),
     /// The cached leaf is locked, and the key's home bucket is in the page.
     Locked(Route, Guard<'a>, Page),
 }
@@ -51,10 +54,11 @@ pub(super) struct LockedLeaf<'a> {
     only: Option<usize>,
     writes: Writes,
     riders: Option<&'a Riders<'a>>,
+    is_conditional: bool,
 }
 
 impl Index {
-    /// Locks the leaf that covers `key`. Returns `None` if the lock's holder did the put instead.
+    /// Locks the leaf that covers `key`. Returns `None` if a holder of the lock has seen to the put.
     pub(super) async fn lock_leaf_for<'a>(
         &'a self,
         op: &mut Op,
@@ -65,11 +69,14 @@ impl Index {
         let is_cached = !matches!(start, Start::Unknown);
         let (route, locked) = match start {
             Start::Locked(route, guard, page) => (route, Some((guard, page, Some(key.home)))),
-            Start::Cached(route) => (route, self.lock_route(op, route, key, change).await?),
+            Start::Cached(route) => (route, self.lock_route(op, route, key, change, true).await?),
+            Start::Contended(route) => {
+                (route, self.lock_route(op, route, key, change, false).await?)
+            }
             Start::Unknown => {
                 self.count_lookup(false);
                 let route = self.route_to(&self.find(op, Seek::At(key.bytes), 0).await?);
-                (route, self.lock_route(op, route, key, change).await?)
+                (route, self.lock_route(op, route, key, change, true).await?)
             }
         };
         let (writes, riders) = (Writes::default(), change.riders);
@@ -81,6 +88,7 @@ impl Index {
             only,
             writes,
             riders,
+            is_conditional: change.expect.is_some(),
         });
         if let Some(leaf) = &mut leaf {
             let unwanted =
@@ -102,6 +110,7 @@ impl Index {
         route: Route,
         key: Key<'_>,
         change: Change<'_>,
+        is_first_try: bool,
     ) -> Attempt<Option<(Guard<'_>, Page, Option<usize>)>> {
         let (combining, riders) = (self.cluster.tuning.combining, change.riders);
         let offer = |op: &Op| {
@@ -114,16 +123,26 @@ impl Index {
                 cancel,
             })
         };
-        // With threads queued behind, the whole leaf is read so that their puts can go along.
-        let (mut page, mut only) = (Page::new(), None);
-        let span = |queued: bool| {
-            only = Some(key.home).filter(|_| !(queued && combining) && riders.is_none());
-            only.map_or(0..self.shape.leaf_bytes(), |home| self.shape.bucket_span(home))
-        };
-        Ok(match Guard::acquire(&self.cluster, op, route.addr, offer, span, &mut *page).await? {
-            Acquired::Locked(guard) => Some((guard, page, only)),
-            Acquired::Served => None,
-        })
+        let (mut page, mut may_watch) = (Page::new(), is_first_try && self.may_be_absorbed(change));
+        loop {
+            // With threads queued behind, the whole leaf is read so that their puts can go along.
+            let mut only = None;
+            let span = |queued: bool| {
+                only = Some(key.home).filter(|_| !(queued && combining) && riders.is_none());
+                only.map_or(0..self.shape.leaf_bytes(), |home| self.shape.bucket_span(home))
+            };
+            let if_held = if may_watch { IfHeld::Return } else { IfHeld::Wait };
+            match Guard::acquire(&self.cluster, op, route.addr, offer, span, &mut *page, if_held)
+                .await?
+            {
+                Acquired::Locked(guard) => return Ok(Some((guard, page, only))),
+                Acquired::Served => return Ok(None),
+                Acquired::Held if Box::pin(self.is_absorbed(route, key, &mut page)).await => {
+                    return Ok(None);
+                }
+                Acquired::Held => may_watch = false,
+            }
+        }
     }
 }
 
@@ -188,18 +207,17 @@ impl LockedLeaf<'_> {
         }
     }
 
-    /// Plans the WRITEs for a put, if there is room among the buckets that have been read. An
-    /// update stays in its bucket, where a slot is always spare.
-    #[inline(always)]
+    /// Plans the WRITEs for a put, if there is room among the buckets that have been read.
     pub fn plan_put(&mut self, key: Key<'_>, entry: &Entry<'_>, old: Option<Place>) -> bool {
-        if let Some((bucket, slot)) = old {
-            self.editor().put(bucket, entry, Some(slot))
-        } else if self.leaf().bucket(key.home).len() < self.index.shape.bucket_capacity() {
-            self.editor().put(key.home, entry, None)
-        } else {
-            let roomiest = if self.only.is_none() { self.leaf().roomiest() } else { None };
-            roomiest.is_some_and(|bucket| self.editor().spill(key.home, bucket, entry))
+        let berth = match old {
+            Some((bucket, slot)) => Some(Berth { bucket, replacing: Some(slot) }),
+            None => self.leaf().new_berth(key.home, self.only.is_none()),
+        };
+        let Some(berth) = berth else { return false };
+        if self.is_conditional {
+            self.editor().clear_plain(berth.bucket);
         }
+        self.editor().put(key.home, berth, entry)
     }
 
     /// Plans the WRITEs for a delete, and says how many entries that leaves in the bucket.
@@ -274,21 +292,10 @@ impl LockedLeaf<'_> {
 
     /// Plans the put of an inline entry in this leaf's range, if that needs no further reads.
     fn plan_extra(&mut self, key: &[u8], value: &[u8]) -> bool {
-        let key = self.index.key(key);
-        let known = self.only.map_or(0..self.index.shape.buckets, |only| only..only + 1);
-        if !known.contains(&key.home) {
-            return false;
-        }
-        let leaf = self.leaf();
-        let old = known
-            .clone()
-            .find_map(|index| Some((index, leaf.bucket(index).find_inline(key.bytes)?)));
-        let in_record = |index| {
-            leaf.bucket(index).likely_records(key.bytes.len(), key.fingerprint).next().is_some()
-        };
-        let unsure = self.only.is_some() && leaf.bucket(key.home).has_spilled()
-            || known.clone().any(in_record);
-        (old.is_some() || !unsure)
-            && self.plan_put(key, &Entry::Inline { key: key.bytes, value }, old)
+        let key = self.index.shape.key(key);
+        self.only.is_none_or(|only| only == key.home)
+            && self.leaf().berth(key, self.only.is_none()).is_some_and(|berth| {
+                self.editor().put(key.home, berth, &Entry::Inline { key: key.bytes, value })
+            })
     }
 }

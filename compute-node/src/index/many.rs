@@ -2,23 +2,19 @@
 
 use std::sync::atomic::AtomicUsize;
 
-use farleaf_fabric::Verb;
 use futures_util::future::join_all;
-use smallvec::SmallVec;
 
 use super::Index;
-use super::get::Key;
 use super::locked::Riders;
 use super::write::Change;
 use crate::cluster::op::{Attempt, Cancel, Op};
 use crate::format::node::Route;
 use crate::format::page::Page;
+use crate::format::shape::Key;
 use crate::{Bytes, Error, Result};
 
 /// How many operations are under way together.
-const WINDOW: usize = 64;
-/// How many gets ahead a bucket is prefetched.
-const PREFETCH_DISTANCE: usize = 4;
+pub(super) const WINDOW: usize = 64;
 
 type Pair<'a> = (&'a [u8], &'a [u8]);
 
@@ -38,50 +34,20 @@ impl Index {
             if self.cluster.is_remote() {
                 self.get_side_by_side(keys, values).await?;
             } else {
-                self.get_in_turn(keys, values).await?;
+                let mut left = self.get_window_directly(keys, values);
+                while left != 0 {
+                    let position = left.trailing_zeros() as usize;
+                    values[position] = self.get(keys[position]).await?;
+                    left &= left - 1;
+                }
             }
         }
         Ok(values)
     }
 
-    /// On shared memory a READ is over at once, and what there is to overlap is cache misses.
-    async fn get_in_turn(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
-        let mut routed = SmallVec::<[_; WINDOW]>::new();
-        self.cache.routes(keys.iter().copied(), |key, route| routed.push((self.key(key), route)));
-        routed
-            .iter()
-            .take(PREFETCH_DISTANCE)
-            .for_each(|&(key, route)| self.prefetch_home(key, route));
-        let mut page = Page::new();
-        for (position, &(key, route)) in routed.iter().enumerate() {
-            if let Some(&(key, route)) = routed.get(position + PREFETCH_DISTANCE) {
-                self.prefetch_home(key, route);
-            }
-            if let Some(route) = route
-                && let Ok(session) = self.cluster.session(route.addr.region())
-                && let (offset, into) = self.home_of(route, key, &mut page)
-                && session.run(&mut [Verb::Read { offset, into }]).await.is_ok()
-                && let Some(value) = self.glance(route, key, &page)
-            {
-                values[position] = value;
-            } else {
-                values[position] = self.get(key.bytes).await?;
-            }
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn prefetch_home(&self, key: Key<'_>, route: Option<Route>) {
-        if let Some(route) = route {
-            let span = self.shape.bucket_span(key.home);
-            self.cluster.prefetch(route.addr.plus(span.start), span.len());
-        }
-    }
-
     async fn get_side_by_side(&self, keys: &[&[u8]], values: &mut [Option<Bytes>]) -> Result<()> {
         let (mut pending, mut uncached) = (Vec::with_capacity(keys.len()), Vec::new());
-        self.prefetch_homes(keys.iter().copied(), |position, key, route| match route {
+        self.prefetch_homes(keys, |position, key, route| match route {
             Some(route) => pending.push(Pending { position, key, route, page: Page::new() }),
             None => uncached.push(position),
         });
@@ -126,15 +92,16 @@ impl Index {
     #[inline]
     fn prefetch_homes<'k>(
         &self,
-        keys: impl Iterator<Item = &'k [u8]>,
+        keys: &[&'k [u8]],
         mut each: impl FnMut(usize, Key<'k>, Option<Route>),
     ) {
-        let mut position = 0;
-        self.cache.routes(keys, |key, route| {
-            let key = self.key(key);
-            self.prefetch_home(key, route);
+        self.cache.routes(self.shape.cpu, keys, |position, route| {
+            let key = self.shape.key(keys[position]);
+            if let Some(route) = route {
+                let span = self.shape.bucket_span(key.home);
+                self.cluster.prefetch(route.addr.plus(span.start), span.len());
+            }
             each(position, key, route);
-            position += 1;
         });
     }
 
@@ -144,7 +111,8 @@ impl Index {
         let mut written = 0;
         for window in entries.chunks(WINDOW) {
             let mut routed = Vec::with_capacity(window.len());
-            self.prefetch_homes(window.iter().map(|entry| entry.0), |position, _, route| {
+            let keys: Vec<_> = window.iter().map(|entry| entry.0).collect();
+            self.prefetch_homes(&keys, |position, _, route| {
                 routed.push((window[position], route));
             });
             let results = if self.cluster.is_remote() {
@@ -196,6 +164,14 @@ impl Index {
     ) -> (usize, Result<()>) {
         let mut done = 0;
         while let [(key, value), rest @ ..] = &entries[done..] {
+            match (!cancel.is_set()).then(|| self.put_directly(key, value)).flatten() {
+                Some(Ok(())) => {
+                    done += 1;
+                    continue;
+                }
+                Some(Err(error)) => return (done, Err(error)),
+                None => {}
+            }
             let mut op = Op::new(&self.cluster);
             op.cancel = cancel.clone();
             let riders = Riders { entries: rest, carried: AtomicUsize::new(0) };

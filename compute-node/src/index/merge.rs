@@ -112,7 +112,8 @@ impl Index {
                 low: a.low(),
                 high: b.high(),
             };
-            leaf::build(&self.shape, &frame, a.entries().chain(b.entries()).map(|(_, entry)| entry))
+            let entries: Vec<_> = a.entries().chain(b.entries()).map(|(_, entry)| entry).collect();
+            leaf::build(&self.shape, &frame, &entries)
         })
     }
 

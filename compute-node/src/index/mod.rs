@@ -6,9 +6,11 @@
 //!
 //! Apart from [`Index::try_get`], these futures must be run to their end.
 
+mod absorb;
 pub(crate) mod build;
 pub(crate) mod check;
 mod destroy;
+mod direct;
 mod find;
 mod get;
 mod hints;

@@ -11,7 +11,7 @@ use super::records::{Fetched, damaged_record};
 use crate::cluster::op::{Attempt, Op, retry};
 use crate::format::bucket::Entry;
 use crate::format::keys::{KeyRange, Seek};
-use crate::format::order::Order;
+use crate::format::order::{Order, Spot};
 use crate::format::page::Page;
 use crate::format::record::{Part, RecordRef};
 use crate::{Bytes, Result};
@@ -135,15 +135,29 @@ impl Cursor {
         Some(entry)
     }
 
+    /// Moves to the next entry of the leaf that is already sorted, if it has one.
+    #[inline(always)]
+    pub fn next_spot(&mut self) -> Option<Spot> {
+        let Sorted { order, positions, .. } = self.sorted.as_mut().filter(|_| self.limit > 0)?;
+        let position = if self.backward { positions.next_back() } else { positions.next() }?;
+        self.limit -= 1;
+        Some(order.spot(position))
+    }
+
+    /// The key and the value at what [`next_spot`](Self::next_spot) has just given.
+    #[inline(always)]
+    pub fn entry_at(&self, spot: Spot) -> (&[u8], &[u8]) {
+        match &self.sorted {
+            Some(Sorted { page, .. }) => (spot.key(page), spot.value(page)),
+            None => (&[], &[]),
+        }
+    }
+
     pub fn step(&mut self, index: &Index) -> Step {
         while self.limit > 0 {
-            if let Some(Sorted { page, order, positions }) = &mut self.sorted
-                && let Some(position) =
-                    if self.backward { positions.next_back() } else { positions.next() }
-            {
-                self.limit -= 1;
-                let spot = order.spot(position);
-                return Step::Entry(spot.key(page).into(), spot.value(page).into());
+            if let Some(spot) = self.next_spot() {
+                let (key, value) = self.entry_at(spot);
+                return Step::Entry(key.into(), value.into());
             }
             match self.chunks.pop_front() {
                 Some(Chunk::Inline { page, shared_bytes, from, to }) => {
@@ -210,12 +224,16 @@ impl Cursor {
         self.leaves_ahead = MAX_LEAVES.min(2 * self.leaves_ahead);
 
         let (bytes, mut leaves) = (index.shape.leaf_bytes(), Vec::with_capacity(wanted));
-        index.cache.run(Self::seek(unread, self.backward), self.backward, |route, range| {
-            index.cluster.prefetch(route.addr, bytes);
-            let is_last = Self::ends_in(unread, &range, self.backward);
-            leaves.push((route, range, Page::new()));
-            !is_last && leaves.len() < wanted
-        });
+        index.cache.run(
+            Self::seek(unread, self.backward),
+            (self.backward, wanted),
+            |route| index.cluster.prefetch(route.addr, bytes),
+            |route, range| {
+                let is_last = Self::ends_in(unread, &range, self.backward);
+                leaves.push((route, range, Page::new()));
+                !is_last
+            },
+        );
         index
             .cluster
             .read_all(leaves.iter_mut().map(|(route, _, page)| (route.addr, &mut page[..bytes])))?

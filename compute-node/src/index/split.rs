@@ -5,15 +5,16 @@ use farleaf_common::probe::{Mark, mark};
 
 use super::Index;
 use super::hints::Unhinted;
-use super::load::{Seen, Target};
+use super::load::{Node, Seen, Target};
 use super::locked::LockedLeaf;
-use super::records::damaged_record;
+use super::records::{Fetched, damaged_record};
 use crate::cluster::blocks::Block;
 use crate::cluster::op::{Attempt, Op};
 use crate::format::bucket::Entry;
-use crate::format::keys::{KeyRange, Seek, first_bytes, separator_after, separator_before};
+use crate::format::keys::{KeyRange, Seek, separator_after, separator_before};
 use crate::format::leaf::{self, Frame};
 use crate::format::node::{NodeRef, Route};
+use crate::format::order::Order;
 use crate::format::page::Page;
 use crate::format::record::Part;
 use crate::format::word;
@@ -31,6 +32,7 @@ impl Index {
         mut blocks: Vec<Block>,
     ) -> Attempt<Unhinted> {
         let mut right_block = self.new_node_block(0)?;
+        self.prefetch_for_split(key, right_block.node());
         let page = std::mem::replace(&mut locked.page, Page::new());
         let at = NodeRef { addr: locked.route.addr, incarnation: Incarnation(word(&*page, 0)) };
         let likely = self.cache.lead(Seek::At(key), 0).map(|(_, range)| range);
@@ -44,30 +46,20 @@ impl Index {
         };
         let old = self.leaf(&*node.page);
 
-        let fetched = self.fetch(old.records().map(|record| (record, Part::Key)).collect()).await?;
-        let (mut entries, mut records) = (Vec::with_capacity(64), 0..);
-        for (_, entry) in old.entries() {
-            let key = match entry {
-                Entry::Inline { key, .. } => Some(key),
-                Entry::Record(_) => records.next().and_then(|index| fetched.key(index)),
-            };
-            let Some(key) = key else { return Err(locked.guard.blame(damaged_record()).await) };
-            entries.push((key, entry));
-        }
-        let shared = node.range.shared_bytes();
-        let start =
-            |key: &[u8]| (first_bytes(key.get(shared..).unwrap_or_default()) as u64).swap_bytes();
-        let mut order: Vec<_> =
-            entries.iter().map(|(key, _)| start(key)).zip(0..entries.len()).collect();
-        order.sort_unstable_by_key(|&(start, _)| start);
-        for tied in order.chunk_by_mut(|a, b| a.0 == b.0).filter(|tied| tied.len() > 1) {
-            tied.sort_unstable_by_key(|&(_, index)| entries[index].0);
-        }
-        let mut entries: Vec<_> = order.iter().map(|&(_, index)| entries[index]).collect();
-        let position = entries.partition_point(|(other, _)| *other < key);
-        entries.insert(position, (key, entry));
-        if entries.len() > self.shape.leaf_capacity() + 1 || !entries.is_sorted_by(|a, b| a.0 < b.0)
-        {
+        let fetched = match old.has_records() {
+            true => {
+                Some(self.fetch(old.records().map(|record| (record, Part::Key)).collect()).await?)
+            }
+            false => None,
+        };
+        let Some((mut keys, mut entries)) = self.in_order(&node, fetched.as_ref()) else {
+            return Err(locked.guard.blame(damaged_record()).await);
+        };
+        let position = keys.partition_point(|other| *other < key);
+        let is_doubled = keys.len() != old.len() || keys.get(position) == Some(&key);
+        keys.insert(position, key);
+        entries.insert(position, entry);
+        if is_doubled || entries.len() > self.shape.leaf_capacity() + 1 {
             return Err(Error::corrupt(format!(
                 "the leaf at {:?} holds a key twice, or too many",
                 at.addr
@@ -75,14 +67,14 @@ impl Index {
             .into());
         }
 
-        let (cut, separator) = choose_cut(&entries, position, node.range.high.is_none());
+        let (cut, separator) = choose_cut(&keys, position, node.range.high.is_none());
         let fence = self.new_fence(at.addr.region(), &separator, &mut blocks)?;
         let child = right_block.node();
-        let build = |node, range: KeyRange, link, low, high, entries: &[(&[u8], Entry<'_>)]| {
+        let build = |node, range: KeyRange, link, low, high, entries: &[Entry<'_>]| {
             let (seal, stamp) =
                 (Route::to(&self.shape, node, &range).seal, old.stamp().wrapping_add(1));
             let frame = Frame { node, seal, stamp, link, low, high };
-            leaf::build(&self.shape, &frame, entries.iter().map(|&(_, entry)| entry))
+            leaf::build(&self.shape, &frame, entries)
         };
         let range = KeyRange { low: separator.clone(), high: node.range.high.clone() };
         right_block.image =
@@ -100,18 +92,57 @@ impl Index {
         self.cluster.tallies.mine().splits.add(1);
         Ok(Unhinted { separator, child })
     }
+
+    /// On shared memory, starts the cache misses of the split's later steps.
+    fn prefetch_for_split(&self, key: &[u8], right: NodeRef) {
+        self.cluster.prefetch(right.addr, self.shape.leaf_bytes());
+        if let Some(parent) = self.cache.ready_parent(key) {
+            self.cluster.prefetch(parent, self.shape.inner_bytes);
+        }
+    }
+
+    /// The distinct keys of a leaf in order, and their entries; or `None` if a record is damaged.
+    /// If the leaf has records, `fetched` holds their keys.
+    fn in_order<'a>(
+        &'a self,
+        node: &'a Node,
+        fetched: Option<&'a Fetched>,
+    ) -> Option<(Vec<&'a [u8]>, Vec<Entry<'a>>)> {
+        let (mut keys, mut entries) = (Vec::with_capacity(64), Vec::with_capacity(64));
+        let Some(fetched) = fetched else {
+            let order = Order::of(&self.shape, &node.page, node.range.shared_bytes());
+            for spot in (0..order.len).map(|position| order.spot(position)) {
+                keys.push(spot.key(&node.page));
+                entries.push(Entry::Inline {
+                    key: spot.key(&node.page),
+                    value: spot.value(&node.page),
+                });
+            }
+            return Some((keys, entries));
+        };
+        let (mut all, mut records) = (Vec::with_capacity(64), 0..);
+        for (_, entry) in self.leaf(&*node.page).entries() {
+            all.push(match entry {
+                Entry::Inline { key, .. } => (key, entry),
+                Entry::Record(_) => (fetched.key(records.next()?)?, entry),
+            });
+        }
+        all.sort_unstable_by_key(|&(key, _)| key);
+        all.dedup_by_key(|&mut (key, _)| key);
+        Some(all.into_iter().unzip())
+    }
 }
 
 /// How many entries stay on the left, and the separator. Inserts that run in order split at the
 /// new key, at `position`, and so leave full leaves behind them.
-fn choose_cut<T>(entries: &[(&[u8], T)], position: usize, is_rightmost: bool) -> (usize, Bytes) {
-    let last = entries.len() - 1;
+fn choose_cut(keys: &[&[u8]], position: usize, is_rightmost: bool) -> (usize, Bytes) {
+    let last = keys.len() - 1;
     let cut = match position {
         0 => 1,
         _ if position == last || is_rightmost && 4 * position >= 3 * last => position,
-        _ => entries.len() / 2,
+        _ => keys.len() / 2,
     };
     // The side that is still growing gets the gap between the two keys.
     let separate = if cut == position { separator_after } else { separator_before };
-    (cut, separate(entries[cut - 1].0, entries[cut].0))
+    (cut, separate(keys[cut - 1], keys[cut]))
 }

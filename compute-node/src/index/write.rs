@@ -1,16 +1,16 @@
 //! Put, delete and compare-and-swap: lock and read a bucket, then write a slot and its commit word.
 
 use super::Index;
-use super::get::{Found, Key};
+use super::get::Found;
 use super::hints::Unhinted;
 use super::locked::{LockedLeaf, Riders, Start};
 use crate::cluster::op::{Attempt, Op, retry};
-use crate::format::bucket::{Bucket, Entry};
-use crate::format::leaf::{Editor, OnePut};
+use crate::format::bucket::Entry;
+use crate::format::leaf::{Editor, Leaf, OnePut};
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::Part;
-use crate::format::shape::{Shape, specialised};
+use crate::format::shape::{Key, Shape};
 use crate::lock::{Guard, Swift};
 use crate::{Bytes, Result};
 
@@ -59,7 +59,7 @@ enum Sequel {
 impl Index {
     pub async fn write(&self, op: &mut Op, key: &[u8], change: Change<'_>) -> Result<Outcome> {
         self.shape.admit(key, change.value.unwrap_or_default())?;
-        let key = self.key(key);
+        let key = self.shape.key(key);
         let mut start = self.cache.route(key.bytes).map_or(Start::Unknown, Start::Cached);
         if let (Start::Cached(route), Change { expect: None, value: Some(value), riders: None }) =
             (&start, change)
@@ -69,7 +69,10 @@ impl Index {
             let plan = |page: &mut Page| {
                 let wanted = !op.cancel.is_set();
                 wanted.then(|| {
-                    specialised!(self.shape, |shape| plan_at_home(shape, route, key, value, page))
+                    self.shape.specialised(
+                        #[inline(always)]
+                        |shape| plan_at_home(shape, route, key, value, page),
+                    )
                 })?
             };
             match Guard::swiftly(&self.cluster, route.addr, span, &mut page, plan).await {
@@ -79,7 +82,14 @@ impl Index {
                 }
                 Swift::Sent(Err(failure)) => op.recover(&self.cluster, failure.of_commit()).await?,
                 Swift::Locked(guard) => start = Start::Locked(route, guard, page),
-                Swift::Busy => {}
+                Swift::Held if self.may_be_absorbed(change) => {
+                    if Box::pin(self.is_absorbed(route, key, &mut page)).await {
+                        self.count_lookup(true);
+                        return Ok(Outcome::Done);
+                    }
+                    start = Start::Contended(route);
+                }
+                Swift::Held | Swift::Busy => {}
             }
         }
         let (outcome, sequel) = retry!(&self.cluster, op, {
@@ -169,16 +179,11 @@ fn plan_at_home(
     value: &[u8],
     page: &mut Page,
 ) -> Option<OnePut> {
-    let home = shape.home(key.fingerprint);
-    let bucket = Bucket::of(shape, &**page, home);
-    if !bucket.is_valid(route.seal) {
+    let (leaf, mut writes) = (Leaf { shape, image: &**page }, OnePut::default());
+    if !leaf.bucket(key.home).is_valid(route.seal) {
         return None;
     }
-    let old = bucket.find_inline(key.bytes);
-    if old.is_none() && (bucket.may_hide_keys() || bucket.len() >= shape.bucket_capacity()) {
-        return None;
-    }
-    let mut writes = OnePut::default();
+    let berth = leaf.berth(key, false)?;
     let mut editor = Editor { shape, seal: route.seal, image: &mut **page, writes: &mut writes };
-    editor.put(home, &Entry::Inline { key: key.bytes, value }, old).then_some(writes)
+    editor.put(key.home, berth, &Entry::Inline { key: key.bytes, value }).then_some(writes)
 }

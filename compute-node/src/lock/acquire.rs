@@ -27,6 +27,15 @@ pub(crate) enum Acquired<'a> {
     Locked(Guard<'a>),
     /// Another thread has carried out the offer.
     Served,
+    /// Another client has the lock. The bytes have been read all the same.
+    Held,
+}
+
+/// What to do about a lock that another client holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfHeld {
+    Wait,
+    Return,
 }
 
 impl<'a> Guard<'a> {
@@ -38,9 +47,9 @@ impl<'a> Guard<'a> {
         image: &mut [u8],
     ) -> Attempt<Self> {
         let span = 0..image.len();
-        match Self::acquire(cluster, op, addr, |_| None, |_| span, image).await? {
+        match Self::acquire(cluster, op, addr, |_| None, |_| span, image, IfHeld::Wait).await? {
             Acquired::Locked(guard) => Ok(guard),
-            Acquired::Served => unreachable!("only an offer is served"),
+            Acquired::Served | Acquired::Held => unreachable!("it made no offer, and waited"),
         }
     }
 
@@ -53,6 +62,7 @@ impl<'a> Guard<'a> {
         offer: impl FnOnce(&Op) -> Option<Offer>,
         span: impl FnOnce(bool) -> Range<usize>,
         image: &mut [u8],
+        if_held: IfHeld,
     ) -> Attempt<Acquired<'a>> {
         let session = cluster.session(addr.region())?;
         let mut guard = Self::new(cluster, session, lock_of(session, addr));
@@ -67,6 +77,10 @@ impl<'a> Guard<'a> {
         if guard.hold == Hold::Both {
             session.run(&mut [Verb::Read { offset, into }]).await?;
         } else if let Some(holder) = guard.try_server(0, offset, into).await? {
+            if if_held == IfHeld::Return {
+                cluster.tallies.mine().lock_retries.add(1);
+                return Ok(Acquired::Held);
+            }
             Box::pin(guard.contend(op, holder, offset, into)).await?;
         }
         Ok(Acquired::Locked(guard))

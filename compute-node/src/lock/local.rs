@@ -94,6 +94,11 @@ impl<T> LocalLocks<T> {
     }
 
     #[inline(always)]
+    pub fn is_free(&self, lock: u32) -> bool {
+        self.states[lock as usize].load(Relaxed) == FREE
+    }
+
+    #[inline(always)]
     pub fn has_waiters(&self, lock: u32) -> bool {
         self.states[lock as usize].load(Relaxed) == QUEUED
     }

@@ -1,10 +1,11 @@
 //! Node locks: a local queue, then a word in the server's lock table that names the session.
 //!
-//! A [`Guard`] is the only way to write to a reachable node. A thread waits for a lock only while
-//! it holds none, and no client breaks a lock by its own clock: it takes one over only when the
-//! server says that the holder's session is finished.
+//! A [`Guard`], or on shared memory a [`DirectGuard`], is the only way to write to a reachable
+//! node. A thread waits for a lock only while it holds none, and no client breaks a lock by its own
+//! clock: it takes one over only when the server says that the holder's session is finished.
 
 mod acquire;
+mod direct;
 mod guard;
 mod local;
 #[cfg(all(test, feature = "shuttle"))]
@@ -17,7 +18,8 @@ use crate::Bytes;
 use crate::cluster::op::Cancel;
 use crate::cluster::session::Session;
 use crate::format::node::Route;
-pub(crate) use acquire::Acquired;
+pub(crate) use acquire::{Acquired, IfHeld};
+pub(crate) use direct::DirectGuard;
 pub(crate) use guard::{Guard, Then};
 pub(crate) use local::{LocalLocks, Turn, Waiter};
 pub(crate) use swift::Swift;

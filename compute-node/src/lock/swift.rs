@@ -18,7 +18,9 @@ pub(crate) enum Swift<'a> {
     Sent(Result<(), Failure>),
     /// The lock is held and the bytes have been read, but nothing has been written.
     Locked(Guard<'a>),
-    /// The lock was not to be had at once.
+    /// Another client has the lock. The bytes have been read all the same.
+    Held,
+    /// The lock could not be tried for at once.
     Busy,
 }
 
@@ -34,8 +36,6 @@ impl<'a> Guard<'a> {
     ) -> Swift<'a> {
         let Ok(session) = cluster.session(addr.region()) else { return Swift::Busy };
         let (offset, mut found) = (addr.offset() + span.start as u64, 0);
-        // The bucket's cache miss then overlaps that of the local lock.
-        session.fabric.prefetch(offset, span.len());
         let mut guard = Self::new(cluster, session, lock_of(session, addr));
         if !guard.try_local() {
             return Swift::Busy;
@@ -46,7 +46,7 @@ impl<'a> Guard<'a> {
         }
         if found != 0 {
             cluster.tallies.mine().lock_retries.add(1);
-            return Swift::Busy;
+            return Swift::Held;
         }
         guard.hold = Hold::Both;
 

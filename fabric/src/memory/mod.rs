@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io};
 
 use crate::{CasTarget, FabricError, Verb};
+use copy::Mover;
+pub use copy::prefetch;
 use mapping::Mapping;
 
 /// The size of a transparent hugepage, and the step in which [`Memory::back`] works.
@@ -78,6 +80,7 @@ impl LockTable {
 pub struct Memory {
     base: *mut u64,
     len: u64,
+    mover: Mover,
     pages: Pages,
     owner: Owner,
 }
@@ -99,6 +102,7 @@ impl Memory {
         Self {
             base: words.cast(),
             len: len / 8 * 8,
+            mover: Mover::detect(),
             pages: Pages::Plain,
             owner: Owner::Heap(words),
         }
@@ -126,7 +130,8 @@ impl Memory {
     }
 
     fn mapped(mapping: Mapping, len: u64, pages: Pages) -> Self {
-        Self { base: mapping.base().cast(), len: len / 8 * 8, pages, owner: Owner::Mapped(mapping) }
+        let (base, mover) = (mapping.base().cast(), Mover::detect());
+        Self { base, len: len / 8 * 8, mover, pages, owner: Owner::Mapped(mapping) }
     }
 
     /// The size in bytes.
@@ -197,7 +202,7 @@ impl Memory {
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), OutOfBounds> {
         self.check(offset, into.len())?;
         // SAFETY: the range is whole words in bounds.
-        unsafe { copy::load(self.base.byte_add(offset as usize), into) };
+        unsafe { self.mover.load(self.base.byte_add(offset as usize), into) };
         fence(Ordering::Acquire);
         Ok(())
     }
@@ -208,7 +213,7 @@ impl Memory {
         self.check(offset, from.len())?;
         fence(Ordering::Release);
         // SAFETY: the range is whole words in bounds.
-        unsafe { copy::store(self.base.byte_add(offset as usize), from) };
+        unsafe { self.mover.store(self.base.byte_add(offset as usize), from) };
         Ok(())
     }
 
@@ -224,14 +229,12 @@ impl Memory {
         Ok(u64::from_le(found))
     }
 
-    /// Asks the CPU to fetch these bytes, if they are in bounds.
+    /// Asks the CPU to fetch these bytes, which need not be in bounds.
     #[inline(always)]
     pub fn prefetch(&self, offset: u64, len: usize) {
-        let end = offset.saturating_add(len as u64).min(self.len);
-        let mut line = offset & !63;
-        while line < end {
-            copy::prefetch(self.base.wrapping_byte_add(line as usize));
-            line += 64;
+        let start = self.base.addr().wrapping_add(offset as usize);
+        for line in 0..len.div_ceil(64) {
+            prefetch(start.wrapping_add(64 * line));
         }
     }
 
@@ -261,13 +264,13 @@ impl Memory {
                         fence(Ordering::SeqCst);
                     }
                     // SAFETY: the first pass found the range to be whole words in bounds.
-                    unsafe { copy::load(self.base.byte_add(*offset as usize), into) };
+                    unsafe { self.mover.load(self.base.byte_add(*offset as usize), into) };
                     fence(Ordering::Acquire);
                 }
                 Verb::Write { offset, from } => {
                     fence(Ordering::Release);
                     // SAFETY: as for a READ.
-                    unsafe { copy::store(self.base.byte_add(*offset as usize), from) };
+                    unsafe { self.mover.store(self.base.byte_add(*offset as usize), from) };
                     unflushed = true;
                 }
                 Verb::Cas { target, expect, swap, found } => {

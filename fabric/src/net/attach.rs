@@ -1,7 +1,6 @@
 //! Choosing a fabric, and opening a session on it.
 
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use farleaf_common::control::handshake::Secret;
@@ -18,7 +17,7 @@ use crate::rdma::choose::ControlPath;
 use crate::rdma::{Dialing, Problem, ProblemKind};
 use crate::shm::{self, ShmFabric};
 use crate::tcp::{self, TcpFabric};
-use crate::{Connection, Fabric, FabricError, Posted, Ticket, Verb};
+use crate::{Connection, Fabric};
 
 /// No server gets heartbeats faster than a lease this short calls for.
 const MIN_LEASE_MILLIS: u32 = 50;
@@ -145,7 +144,7 @@ impl Attach<'_> {
         link.watch_over(fabric.clone());
         let info = &self.welcome.info;
         let server = ServerInfo { sessions: info.sessions.saturating_add(1), ..info.clone() };
-        Connection { server, grant, fabric: Box::new(Watched(fabric)), control: Box::new(link) }
+        Connection { server, grant, fabric, control: Box::new(link) }
     }
 }
 
@@ -161,38 +160,4 @@ async fn blocking<T: Send + 'static>(
             ProblemKind::Absent | ProblemKind::Setup => DialError::Refused(why),
         }
     })
-}
-
-/// A fabric that its control connection can also close.
-struct Watched<F>(Arc<F>);
-
-impl<F: Fabric> Fabric for Watched<F> {
-    fn kind(&self) -> FabricKind {
-        self.0.kind()
-    }
-
-    fn post(&self, verbs: &mut [Verb<'_>]) -> Result<Posted, FabricError> {
-        self.0.post(verbs)
-    }
-
-    fn poll(
-        &self,
-        ticket: Ticket,
-        verbs: &mut [Verb<'_>],
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), FabricError>> {
-        self.0.poll(ticket, verbs, cx)
-    }
-
-    fn abandon(&self, ticket: Ticket) {
-        self.0.abandon(ticket);
-    }
-
-    fn prefetch(&self, offset: u64, len: usize) {
-        self.0.prefetch(offset, len);
-    }
-
-    fn close(&self) {
-        self.0.close();
-    }
 }

@@ -9,12 +9,13 @@ pub mod os;
 
 use std::fs::File;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 use std::task::{Context, Poll};
 
 use farleaf_common::control::FabricKind;
 
-use crate::memory::{LockTable, Memory};
+use crate::memory::{LockTable, Memory, OutOfBounds};
 use crate::{Fabric, FabricError, Posted, Ticket, Verb};
 
 /// One session's mapping of a pool.
@@ -29,6 +30,25 @@ impl ShmFabric {
     pub fn new(file: File, pool_bytes: u64, locks: LockTable) -> io::Result<Self> {
         Ok(Self { memory: Memory::map(&file, pool_bytes)?, locks, closed: AtomicBool::new(false) })
     }
+
+    /// Runs one batch whose verbs are written out as calls, which costs less than a list of them.
+    #[inline(always)]
+    pub fn batch<T>(
+        &self,
+        verbs: impl FnOnce(&Memory, LockTable) -> Result<T, OutOfBounds>,
+    ) -> Result<T, FabricError> {
+        if self.closed.load(Ordering::Acquire) {
+            return Err(FabricError::Closed);
+        }
+        let output = verbs(&self.memory, self.locks)?;
+        // If `close` swapped the mapping meanwhile, the rest of the batch ran on private zeroes.
+        // It set the flag first, and reaching those zeroes took a page fault, so the flag shows.
+        compiler_fence(Ordering::SeqCst);
+        if self.closed.load(Ordering::Acquire) {
+            return Err(interrupted());
+        }
+        Ok(output)
+    }
 }
 
 impl Fabric for ShmFabric {
@@ -36,19 +56,12 @@ impl Fabric for ShmFabric {
         FabricKind::Shm
     }
 
-    #[inline]
+    fn into_shm(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
+    }
+
     fn post(&self, verbs: &mut [Verb<'_>]) -> Result<Posted, FabricError> {
-        if self.closed.load(Ordering::Acquire) {
-            return Err(FabricError::Closed);
-        }
-        self.memory.run(self.locks, verbs)?;
-        // If `close` swapped the mapping meanwhile, the rest of the batch ran on private zeroes.
-        // It set the flag first, and reaching those zeroes took a page fault, so the flag shows.
-        compiler_fence(Ordering::SeqCst);
-        if self.closed.load(Ordering::Acquire) {
-            return Err(interrupted());
-        }
-        Ok(Posted::Done)
+        self.batch(|memory, locks| memory.run(locks, verbs)).map(|()| Posted::Done)
     }
 
     fn poll(
@@ -62,7 +75,7 @@ impl Fabric for ShmFabric {
 
     fn abandon(&self, _: Ticket) {}
 
-    #[inline]
+    #[inline(always)]
     fn prefetch(&self, offset: u64, len: usize) {
         self.memory.prefetch(offset, len);
     }

@@ -65,8 +65,8 @@ fn mixes(base: Trial) -> String {
 
 fn parts() -> String {
     fn only(tuning: &mut Tuning, count: usize) {
-        let Tuning { local_queues, hand_over, combining, shared_reads, .. } = tuning;
-        let parts = [local_queues, hand_over, combining, shared_reads];
+        let Tuning { local_queues, hand_over, combining, absorbing, shared_reads, .. } = tuning;
+        let parts = [local_queues, hand_over, combining, absorbing, shared_reads];
         parts.into_iter().skip(count).for_each(|part| *part = false);
     }
     let rows = [
@@ -78,6 +78,7 @@ fn parts() -> String {
         ("+ local queues", Trial { tune: |t| only(t, 1), ..BASE }),
         ("+ hand-over", Trial { tune: |t| only(t, 2), ..BASE }),
         ("+ combining", Trial { tune: |t| only(t, 3), ..BASE }),
+        ("+ absorbing", Trial { tune: |t| only(t, 4), ..BASE }),
         ("+ shared reads: all that ships", BASE),
         ("all but on-chip locks", Trial { locks_on_chip: false, ..BASE }),
     ];
