@@ -20,6 +20,7 @@ pub(crate) struct Traffic {
     pub cache_bytes: u64,
     pub lock_retries: u64,
     pub combined_writes: u64,
+    pub absorbed_puts: u64,
 }
 
 impl Traffic {
@@ -34,6 +35,7 @@ impl Traffic {
             cache_bytes: after.cache_bytes,
             lock_retries: after.lock_retries - before.lock_retries,
             combined_writes: after.combined_writes - before.combined_writes,
+            absorbed_puts: after.absorbed_puts - before.absorbed_puts,
         }
     }
 }
@@ -57,6 +59,7 @@ pub(crate) fn message(tally: &Tally, traffic: &Traffic) -> Value {
         "cache_bytes": traffic.cache_bytes,
         "lock_retries": traffic.lock_retries,
         "combined_writes": traffic.combined_writes,
+        "absorbed_puts": traffic.absorbed_puts,
     })
 }
 
@@ -91,6 +94,7 @@ pub(crate) fn combine(messages: &[Value]) -> Value {
         "bytes_written_per_op": per_op("bytes_written"),
         "lock_retries_per_op": per_op("lock_retries"),
         "combined_writes_per_op": per_op("combined_writes"),
+        "absorbed_puts_per_op": per_op("absorbed_puts"),
         "round_trips_per_sec": per_second("round_trips"),
         "messages_per_sec": per_second("verbs"),
         "bytes_read_per_sec": per_second("bytes_read"),

@@ -78,14 +78,20 @@ listed! {
         GroupClosesBeforePost,
         /// No combined write is answered before its batch completes.
         GroupAnsweredAfterBatch,
-        /// A put is absorbed only by one that commits after it began.
-        AbsorbedOnlyByLaterPut,
+        /// A put is absorbed only by the second put of its key that it sees commit.
+        AbsorbedOnlyBySecondPut,
+        /// No batch writes a key twice.
+        OneWriteOfKeyInBatch,
+        /// A queued put is absorbed along with another only if it queued before that one's first READ.
+        AbsorbedOnlyIfQueuedFirst,
         /// A put is never absorbed by a compare-and-swap.
         OnlyPlainPutsAbsorb,
         /// A batch that fails ends its session.
         FailureEndsSession,
         /// A write whose outcome is unknown is not sent again.
         NeverResend,
+        /// Opening a tree does not create it again after an unknown outcome.
+        TreeCreatedOnce,
         /// After an unknown outcome, the new blocks are not freed.
         UnknownFreesNothing,
         /// An operation whose future is dropped is run to its end.

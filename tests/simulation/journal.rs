@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farleaf::{AsyncTree, Bytes, Error};
-use farleaf_tests::history::{Found, History, Left, Operation, Scan, Value};
+use farleaf_tests::history::{Abandoned, Found, History, Left, Operation, Scan, Value};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
@@ -62,7 +62,12 @@ impl Pending<'_> {
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
         if let Some(operation) = self.operation {
-            self.journal.history.lock().record(self.key, operation);
+            let mut history = self.journal.history.lock();
+            history.record(self.key, operation);
+            if let (None, Left::Exactly(value)) = (operation.end, operation.left) {
+                let (key, since) = (self.key.to_vec(), self.journal.tick());
+                history.record_abandoned(Abandoned { key, value, since });
+            }
         }
     }
 }

@@ -54,7 +54,7 @@ pub fn search_all(rules: &[Rule], seeds: u64) -> Result<(), String> {
 #[test]
 fn taking_out_a_rule_fails_some_seed() {
     // Each of these takes thousands of seeds, and is left to `scripts/simulate rules`.
-    let slow = [Rule::OnlyBurierFrees, Rule::ThawOnlyIfLinked];
+    let slow = [Rule::OneWriteOfKeyInBatch, Rule::OnlyBurierFrees, Rule::ThawOnlyIfLinked];
     let quick: Vec<_> = Rule::ALL.iter().copied().filter(|rule| !slow.contains(rule)).collect();
     if let Err(message) = search_all(&quick, 20_000) {
         panic!("{message}");

@@ -29,6 +29,8 @@ pub enum Action {
     Scan,
     /// Creates, loads, replaces, uses or drops one of the other trees.
     Manage,
+    /// Opens, drops or looks for one tree that is never used.
+    OpenOrDrop,
     /// Opens the main tree afresh.
     Reopen,
 }
@@ -80,6 +82,8 @@ impl Scenario {
             4..9 => scenario.race_merges(rng),
             9 if with_faults => scenario.interrupt_loads(rng),
             10 if with_faults => scenario.fence_lock_holders(rng),
+            13 if with_faults => scenario.race_creations(rng),
+            11..13 => scenario.hammer_one_key(rng),
             _ => {}
         }
         scenario
@@ -129,6 +133,19 @@ impl Scenario {
         (self.chaos.stall, self.chaos.instant) = (60, 0);
     }
 
+    /// Puts of one key from all sides, which absorb each other, among swaps and dropped futures.
+    fn hammer_one_key(&mut self, rng: &mut Rng) {
+        (self.key_count, self.spread, self.contrary_percent) = (pick(rng, &[1, 1, 2]), 2, 0);
+        (self.key_style, self.long_value_percent) = (KeyStyle::Short, 0);
+        (self.clients, self.tasks_per_client) = pick(rng, &[(2, 2), (3, 2), (3, 3), (5, 1)]);
+        (self.preloaded, self.phase_actions) = (false, self.actions);
+        self.cancel_percent = pick(rng, &[0, 50]);
+        let swaps = pick(rng, &[0, 0, 3, 600]);
+        self.weights = vec![(Action::Write, 100), (Action::Get, 100), (Action::Swap, swaps)];
+        (self.chaos.stall, self.chaos.longest_stall_ns) = (pick(rng, &[60, 200]), 20_000);
+        (self.chaos.stall_within, self.chaos.instant) = (pick(rng, &[0, 300]), 0);
+    }
+
     /// Clients that lose a lock on one server while they read records from another.
     fn fence_lock_holders(&mut self, rng: &mut Rng) {
         (self.faults, self.fault_per_mille) = (vec![Fault::Fencing], 200);
@@ -136,6 +153,16 @@ impl Scenario {
         (self.key_count, self.spread, self.phase_actions) = (pick(rng, &[6, 12]), 1, 60);
         (self.key_style, self.long_value_percent) = (KeyStyle::Long, 90);
         (self.chaos.stall, self.chaos.longest_stall_ns) = (60, 2_000_000);
+    }
+
+    /// Trees that are opened and dropped, while batches fail and their clients are held up.
+    fn race_creations(&mut self, rng: &mut Rng) {
+        (self.faults, self.fault_per_mille) = (vec![Fault::BrokenBatch], pick(rng, &[300, 700]));
+        (self.servers, self.late_server, self.collector) = (1, false, false);
+        (self.clients, self.tasks_per_client, self.cancel_percent) = (2, 1, 0);
+        (self.weights, self.actions) = (vec![(Action::OpenOrDrop, 100)], 200);
+        (self.chaos.stall, self.chaos.longest_stall_ns) = (20, 200_000);
+        self.triggers = [Mark::OutcomeUnknown; 3];
     }
 
     /// Sweeps that come while trees are being built.

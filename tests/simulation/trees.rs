@@ -53,6 +53,18 @@ pub async fn manage(run: &Run, client: &AsyncClient, number: u32, rng: &mut Rng)
     }
 }
 
+pub async fn open_or_drop(run: &Run, client: &AsyncClient, number: u32, rng: &mut Rng) {
+    let name = OTHER_TREES[0];
+    // Each creation excuses one sighting of the tree, so they are few and come from one worker.
+    match rng.u8(..3) {
+        0 if number % 2 == 1 => {
+            _ = run.judge(Call::Allocates, open(run, client, number, name).await)
+        }
+        0 | 1 => _ = run.judge(Call::Removes, drop_tree(run, client, number, name).await),
+        _ => _ = run.judge(Call::Reads, list(run, client, number).await),
+    }
+}
+
 pub async fn list(run: &Run, client: &AsyncClient, number: u32) -> Result<(), Error> {
     let start = run.catalog.tick();
     let names = client.list_trees().await?;

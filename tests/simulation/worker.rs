@@ -114,6 +114,7 @@ impl Worker {
             }
             Action::Scan => drop(run.judge(Call::Reads, tree.scan(focus.scan(rng)).await)),
             Action::Manage => trees::manage(run, client, *number, rng).await,
+            Action::OpenOrDrop => trees::open_or_drop(run, client, *number, rng).await,
             Action::Reopen => unreachable!("handled above"),
         }
     }

@@ -8,7 +8,7 @@ use crate::row::{Row, Table, Target};
 use crate::{Result, Settings, take_turns, wait_for};
 
 /// The guest is slow, and the size of the tree makes no difference to a get's one READ.
-const KEYS: u64 = 20_000;
+const KEYS: u64 = 5_000;
 const BUCKET_BYTES: u64 = 256;
 const PERFTEST_READS: u64 = 5000;
 const CASES: [(&str, u64); 2] = [("get, depth 1", 1), ("get, depth 16", 16)];
@@ -54,7 +54,7 @@ pub fn in_guest(settings: &Settings) -> Result<()> {
     for (_, depth) in CASES.into_iter().filter(|case| settings.wants(case.0)) {
         let rates = take_turns(settings.rounds, 2, |n| match n {
             0 => rate(&format!(
-                "1 100 1 --fabric rdma --connections 1 --depth {depth} --keys {KEYS} --bulk --size 32MiB \
+                "1 100 1 --fabric rdma --connections 1 --depth {depth} --keys {KEYS} --size 32MiB \
                  --seconds 1 --warm-up 0.3"
             )),
             _ => perftest(depth),

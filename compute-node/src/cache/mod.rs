@@ -153,15 +153,23 @@ impl Cache {
     pub fn route(&self, key: &[u8]) -> Option<Route> {
         self.shape.cpu.enable(
             #[inline(always)]
-            |cpu| self.route_on(cpu, key),
+            |cpu| self.route_on(cpu, key, || ()).map(|(route, ())| route),
         )
     }
 
-    /// As [`route`](Self::route), for code that is compiled for `cpu`.
+    /// As [`route`](Self::route), for code that is compiled for `cpu`. Work that is done
+    /// `meanwhile` costs nothing, because the CPU would be waiting for memory.
     #[inline(always)]
-    pub fn route_on(&self, cpu: Cpu, key: &[u8]) -> Option<Route> {
-        let probe = Probe::new(key);
-        self.approach(cpu, probe, &epoch::pin())?.route_for(cpu, probe)
+    pub fn route_on<T>(
+        &self,
+        cpu: Cpu,
+        key: &[u8],
+        meanwhile: impl FnOnce() -> T,
+    ) -> Option<(Route, T)> {
+        let (probe, guard) = (Probe::new(key), epoch::pin());
+        let parent = self.approach(cpu, probe, &guard)?;
+        let done = meanwhile();
+        Some((parent.route_for(cpu, probe)?, done))
     }
 
     /// Calls `each` with the position and the route of each key.

@@ -91,6 +91,7 @@ impl Catalog {
             match created.await {
                 // If the tree is not there, it may have been made and dropped since. Making it again
                 // would send one write twice.
+                Err(Error::OutcomeUnknown { .. }) if !follows(Rule::TreeCreatedOnce) => {}
                 Err(unknown @ Error::OutcomeUnknown { .. }) => {
                     return self.find_tree(name).await.ok().flatten().ok_or(unknown);
                 }

@@ -14,7 +14,7 @@ pub(crate) mod session;
 pub(crate) mod shared_reads;
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -44,6 +44,8 @@ pub(crate) struct Cluster {
     /// The first session with each of the first few regions, which saves two look-ups while it lasts.
     first_sessions: [OnceLock<Arc<Session>>; 16],
     pub catalog: OnceLock<Weak<Catalog>>,
+    /// How many puts have queued behind other threads.
+    pub offers_made: AtomicU64,
     is_remote: AtomicBool,
     /// Background tasks that hold locks or blocks.
     tasks: AtomicUsize,
@@ -86,6 +88,7 @@ impl Cluster {
             regions: boxcar::Vec::new(),
             first_sessions: Default::default(),
             catalog: OnceLock::new(),
+            offers_made: AtomicU64::new(0),
             is_remote: AtomicBool::new(false),
             tasks: AtomicUsize::new(0),
             closing: AtomicBool::new(false),

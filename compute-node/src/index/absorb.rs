@@ -1,8 +1,14 @@
-//! A put that finds its leaf locked, and sees another put overwrite its key, need write nothing.
+//! A put that finds its leaf locked, and sees other puts overwrite its key, need write nothing.
 //!
-//! It takes effect just before that other put, where nobody can have seen it. This is how puts of
-//! one hot key combine across clients. The other put must be unconditional: a compare-and-swap
+//! It takes effect just before the last of them, where nobody can have seen it. This is how puts
+//! of one hot key combine across clients. That last put must be unconditional: a compare-and-swap
 //! relied on the value that it replaced, so nothing can be slipped in before it.
+//!
+//! It must also be the second to be seen. The first may have been sent, and then given up by its
+//! caller, before this put began, and such a write must not outlast a later one. The second was
+//! planned under the lock after the first had landed, when it was still wanted.
+
+use std::sync::atomic::Ordering::SeqCst;
 
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 
@@ -12,9 +18,16 @@ use crate::Bytes;
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::shape::Key;
+use crate::lock::{Offer, serve_offers};
 
-/// How often a bucket is read again. A holder commits within a round trip of taking the lock.
-const LOOKS: u32 = 2;
+/// How many reads may show no change. A holder commits within a round trip of taking the lock.
+const MAX_IDLE_LOOKS: u32 = 2;
+
+/// A point in the order in which this client's puts queue.
+#[derive(Clone, Copy)]
+pub(super) struct Moment {
+    offers_made: u64,
+}
 
 /// A key as one valid read of its bucket showed it.
 struct Sighting {
@@ -31,15 +44,33 @@ impl Index {
             && self.cluster.tuning.absorbing
     }
 
-    /// Whether an unconditional put of `key` commits after the read of its home bucket that is in
-    /// `page`, which must have been posted after this operation began.
-    pub(super) async fn is_absorbed(&self, route: Route, key: Key<'_>, page: &mut Page) -> bool {
-        let absorbed = self.watch(route, key, page).await.is_some();
-        if absorbed {
-            mark(Mark::PutAbsorbed);
-            self.cluster.tallies.mine().absorbed_puts.add(1);
+    #[inline(always)]
+    pub(super) fn moment(&self) -> Moment {
+        Moment { offers_made: self.cluster.offers_made.load(SeqCst) }
+    }
+
+    /// Whether a put of `key` is absorbed by those that commit after the read of its home bucket that is in
+    /// `page`. If so, it also absorbs the key's puts that were queued `before` that read.
+    pub(super) async fn is_absorbed(
+        &self,
+        route: Route,
+        key: Key<'_>,
+        before: Moment,
+        page: &mut Page,
+    ) -> bool {
+        if self.watch(route, key, page).await.is_none() {
+            return false;
         }
-        absorbed
+        let is_absorbed = |offer: &Offer| {
+            (offer.number <= before.offers_made || !follows(Rule::AbsorbedOnlyIfQueuedFirst))
+                && offer.route == route
+                && offer.key == key.bytes
+        };
+        let session = self.cluster.session(route.addr.region());
+        let others = session.map_or(0, |session| serve_offers(session, route.addr, is_absorbed));
+        mark(Mark::PutAbsorbed);
+        self.cluster.tallies.mine().absorbed_puts.add(1 + others);
+        true
     }
 
     async fn watch(&self, route: Route, key: Key<'_>, page: &mut Page) -> Option<()> {
@@ -51,16 +82,19 @@ impl Index {
             }
             None => return None,
         };
-        for _ in 0..if first.is_plain { LOOKS } else { 0 } {
-            let span = self.shape.bucket_span(first.bucket);
+        let (mut last, mut changes, mut idle_looks) = (first, 0, 0);
+        while last.is_plain && idle_looks < MAX_IDLE_LOOKS {
+            let span = self.shape.bucket_span(last.bucket);
             self.cluster.read(route.addr.plus(span.start), &mut page[span]).await.ok()?;
-            let now = self.sight(route, key, page, first.bucket).filter(|now| now.is_plain)?;
-            if now.stamp != first.stamp && follows(Rule::EqualStamps) {
+            let now = self.sight(route, key, page, last.bucket)?;
+            if now.stamp != last.stamp && follows(Rule::EqualStamps) {
                 return None;
             }
-            if now.entry != first.entry || !follows(Rule::AbsorbedOnlyByLaterPut) {
+            *(if now.entry == last.entry { &mut idle_looks } else { &mut changes }) += 1;
+            if now.is_plain && changes > u32::from(follows(Rule::AbsorbedOnlyBySecondPut)) {
                 return Some(());
             }
+            last = now;
         }
         None
     }

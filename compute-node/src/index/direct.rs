@@ -78,8 +78,12 @@ impl Index {
 
     #[inline(always)]
     fn get_one(&self, shape: &Shape, key: &[u8]) -> Option<Option<Bytes>> {
-        let (key, tally) = (shape.key(key), self.cluster.tallies.mine());
-        let route = self.cache.route_on(shape.cpu, key.bytes)?;
+        let (route, (key, tally)) = self.cache.route_on(
+            shape.cpu,
+            key,
+            #[inline(always)]
+            || (shape.key(key), self.cluster.tallies.mine()),
+        )?;
         let direct = self.cluster.direct(route.addr.region(), tally)?;
         self.read_home(shape, Aimed { key, route, direct }, tally)
     }
@@ -182,10 +186,15 @@ impl Index {
 
     #[inline(always)]
     fn put_one(&self, shape: &Shape, key: &[u8], value: &[u8]) -> Result<bool, Failure> {
-        let (key, tally, mut page) = (shape.key(key), self.cluster.tallies.mine(), Page::new());
+        let routed = self.cache.route_on(
+            shape.cpu,
+            key,
+            #[inline(always)]
+            || (shape.key(key), self.cluster.tallies.mine(), Page::new()),
+        );
+        let Some((route, (key, tally, mut page))) = routed else { return Ok(false) };
         let image = &mut page[..shape.leaf_bytes()];
-        if let Some(route) = self.cache.route_on(shape.cpu, key.bytes)
-            && let Some(direct) = self.cluster.direct(route.addr.region(), tally)
+        if let Some(direct) = self.cluster.direct(route.addr.region(), tally)
             && let Some(guard) =
                 DirectGuard::lock(direct, route.addr, shape.bucket_span(key.home), image)
             && Bucket::of(shape, image, key.home).is_valid(route.seal)

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 use smallvec::SmallVec;
@@ -27,7 +27,10 @@ use crate::{Bytes, Error};
 /// The most keys of queued puts that one batch carries.
 const MAX_GROUP: usize = 64;
 
-/// Puts that follow another, and go in its batch for as long as they fit in its leaf.
+/// The queued puts that a batch carries.
+type Group = Vec<Arc<Waiter<Offer>>>;
+
+/// Puts of other keys that follow a put, and go in its batch while they fit in its leaf.
 pub(crate) struct Riders<'a> {
     pub entries: &'a [(&'a [u8], &'a [u8])],
     /// How many of them, from the first, have been written.
@@ -116,7 +119,8 @@ impl Index {
         let offer = |op: &Op| {
             let value = change.value.filter(|value| self.shape.is_inline(key.bytes, value))?;
             let (key, value, cancel) = (key.bytes.into(), value.into(), op.cancel.clone());
-            (combining && change.expect.is_none() && riders.is_none()).then_some(Offer {
+            (combining && change.expect.is_none() && riders.is_none()).then(|| Offer {
+                number: self.cluster.offers_made.fetch_add(1, SeqCst) + 1,
                 route,
                 key,
                 value,
@@ -126,9 +130,11 @@ impl Index {
         let (mut page, mut may_watch) = (Page::new(), is_first_try && self.may_be_absorbed(change));
         loop {
             // With threads queued behind, the whole leaf is read so that their puts can go along.
-            let mut only = None;
+            // Not so on a first try: it often fails, and a hot server's link is soon full of them.
+            let (mut only, mut before) = (None, self.moment());
             let span = |queued: bool| {
-                only = Some(key.home).filter(|_| !(queued && combining) && riders.is_none());
+                let whole = queued && combining && !may_watch || riders.is_some();
+                (only, before) = (Some(key.home).filter(|_| !whole), self.moment());
                 only.map_or(0..self.shape.leaf_bytes(), |home| self.shape.bucket_span(home))
             };
             let if_held = if may_watch { IfHeld::Return } else { IfHeld::Wait };
@@ -137,10 +143,12 @@ impl Index {
             {
                 Acquired::Locked(guard) => return Ok(Some((guard, page, only))),
                 Acquired::Served => return Ok(None),
-                Acquired::Held if Box::pin(self.is_absorbed(route, key, &mut page)).await => {
+                Acquired::Held(_local)
+                    if Box::pin(self.is_absorbed(route, key, before, &mut page)).await =>
+                {
                     return Ok(None);
                 }
-                Acquired::Held => may_watch = false,
+                Acquired::Held(_) => may_watch = false,
             }
         }
     }
@@ -226,22 +234,49 @@ impl LockedLeaf<'_> {
         self.leaf().bucket(place.0).len()
     }
 
-    /// Sends the planned WRITEs, along with those of any queued puts, and unlocks.
-    pub async fn commit(&mut self, blocks: &mut [Block]) -> Attempt<()> {
+    /// Sends the WRITEs planned for `key`, along with those of any queued puts, and unlocks.
+    pub async fn commit(&mut self, key: Key<'_>, blocks: &mut [Block]) -> Attempt<()> {
         if !blocks.is_empty() {
             Box::pin(self.guard.write_ahead(blocks)).await?;
         }
-        let carried = self.riders.map_or(0, |riders| self.plan_riders(riders));
-        let group = if self.guard.has_waiters() { self.plan_group() } else { Vec::new() };
-        let writes = self.writes.at(self.route.addr.offset());
-        let result = self
-            .guard
-            .commit(blocks, writes, Then::Unlock)
-            .await
-            .map_err(|failure| failure.of_commit());
-        if let (Some(riders), Ok(())) = (self.riders, &result) {
-            riders.carried.store(carried, Relaxed);
+        let carried = self.riders.map_or(&[][..], |riders| self.plan_riders(riders));
+        let is_written = |other: &[u8]| {
+            (other == key.bytes || carried.iter().any(|&(rider, _)| rider == other))
+                && follows(Rule::OneWriteOfKeyInBatch)
+        };
+        let group =
+            if self.guard.has_waiters() { self.plan_group(is_written).0 } else { Vec::new() };
+        self.send(blocks, group).await?;
+        if let Some(riders) = self.riders {
+            riders.carried.store(carried.len(), Relaxed);
         }
+        Ok(())
+    }
+
+    /// Whether [`update_with_group`](Self::update_with_group) suits a put that replaces `old`.
+    pub fn may_update_with_group(&self, old: &Found) -> bool {
+        self.guard.has_waiters()
+            && !self.is_conditional
+            && self.riders.is_none()
+            && follows(Rule::OneWriteOfKeyInBatch)
+            && old.record.is_none()
+            && self.leaf().bucket(old.place.0).free_slot().is_some()
+    }
+
+    /// Replaces one inline entry with another, as the earliest of the queued puts, and unlocks.
+    pub async fn update_with_group(&mut self, key: Key<'_>, value: &[u8]) -> Attempt<()> {
+        let (group, planned) = self.plan_group(|_| false);
+        if !planned.iter().any(|planned| *planned == key.bytes) {
+            let fits = self.plan_extra(key.bytes, value);
+            debug_assert!(fits, "the group's inserts leave a slot spare");
+        }
+        self.send(&mut [], group).await
+    }
+
+    async fn send(&mut self, blocks: &mut [Block], group: Group) -> Attempt<()> {
+        let writes = self.writes.at(self.route.addr.offset());
+        let sent = self.guard.commit(blocks, writes, Then::Unlock).await;
+        let result = sent.map_err(|failure| failure.of_commit());
         for waiter in group {
             waiter.answer(match &result {
                 Ok(()) => Turn::Served,
@@ -252,14 +287,15 @@ impl LockedLeaf<'_> {
         result
     }
 
-    /// Plans the queued puts to this leaf that need no further reads. Of several to one key, only
-    /// the latest is written, which leaves the leaf as if each had been applied in turn.
+    /// Plans the queued puts to this leaf that need no further reads, and returns them with their
+    /// keys. Of several to one key, only the latest is written, which leaves the leaf as if each
+    /// had been applied in turn. No batch writes a key twice, which absorbing relies on.
     #[cold]
-    fn plan_group(&mut self) -> Vec<Arc<Waiter<Offer>>> {
+    fn plan_group(&mut self, is_written: impl Fn(&[u8]) -> bool) -> (Group, SmallVec<[Bytes; 4]>) {
         let mut planned = SmallVec::<[Bytes; 4]>::new();
         let (session, lock) = (self.guard.session, self.guard.lock_index());
         let group = session.locks.take_offers(lock, |offer| {
-            if offer.route != self.route || offer.cancel.is_set() {
+            if offer.route != self.route || offer.cancel.is_set() || is_written(&offer.key) {
                 return false;
             }
             if planned.contains(&offer.key) {
@@ -276,18 +312,18 @@ impl LockedLeaf<'_> {
         if !follows(Rule::GroupAnsweredAfterBatch) {
             group.iter().for_each(|waiter| waiter.answer(Turn::Served));
         }
-        group
+        (group, planned)
     }
 
     #[cold]
-    fn plan_riders(&mut self, riders: &Riders<'_>) -> usize {
+    fn plan_riders<'r>(&mut self, riders: &Riders<'r>) -> &'r [(&'r [u8], &'r [u8])] {
         let (index, route) = (self.index, self.route);
         let rides = |&&(key, value): &&(&[u8], &[u8])| {
             index.shape.is_inline(key, value)
                 && index.cache.route(key) == Some(route)
                 && self.plan_extra(key, value)
         };
-        riders.entries.iter().take_while(rides).count()
+        &riders.entries[..riders.entries.iter().take_while(rides).count()]
     }
 
     /// Plans the put of an inline entry in this leaf's range, if that needs no further reads.

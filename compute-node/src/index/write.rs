@@ -75,6 +75,7 @@ impl Index {
                     )
                 })?
             };
+            let before = self.moment();
             match Guard::swiftly(&self.cluster, route.addr, span, &mut page, plan).await {
                 Swift::Sent(Ok(())) => {
                     self.count_lookup(true);
@@ -82,14 +83,14 @@ impl Index {
                 }
                 Swift::Sent(Err(failure)) => op.recover(&self.cluster, failure.of_commit()).await?,
                 Swift::Locked(guard) => start = Start::Locked(route, guard, page),
-                Swift::Held if self.may_be_absorbed(change) => {
-                    if Box::pin(self.is_absorbed(route, key, &mut page)).await {
+                Swift::Held(_local) if self.may_be_absorbed(change) => {
+                    if Box::pin(self.is_absorbed(route, key, before, &mut page)).await {
                         self.count_lookup(true);
                         return Ok(Outcome::Done);
                     }
                     start = Start::Contended(route);
                 }
-                Swift::Held | Swift::Busy => {}
+                Swift::Held(_) | Swift::Busy => {}
             }
         }
         let (outcome, sequel) = retry!(&self.cluster, op, {
@@ -126,7 +127,7 @@ impl Index {
             }
             (None, Some(old)) => {
                 let is_sparse = leaf.plan_remove(key, old.place) <= SPARSE_BUCKET;
-                leaf.commit(&mut []).await?;
+                leaf.commit(key, &mut []).await?;
                 (Outcome::Done, if is_sparse { Sequel::Shrink } else { Sequel::Nothing })
             }
             (None, None) => {
@@ -150,6 +151,9 @@ impl Index {
     ) -> Attempt<Sequel> {
         let mut blocks = Vec::new();
         let entry = if self.shape.is_inline(key.bytes, value) {
+            if old.is_some_and(|old| leaf.may_update_with_group(old)) {
+                return leaf.update_with_group(key, value).await.map(|()| Sequel::Nothing);
+            }
             Entry::Inline { key: key.bytes, value }
         } else {
             Entry::Record(self.new_record(
@@ -166,7 +170,7 @@ impl Index {
                 return Ok(Sequel::AddHint(Box::new(new)));
             }
         }
-        leaf.commit(&mut blocks).await.map(|()| Sequel::Nothing)
+        leaf.commit(key, &mut blocks).await.map(|()| Sequel::Nothing)
     }
 }
 

@@ -28,7 +28,12 @@ pub(crate) enum Acquired<'a> {
     /// Another thread has carried out the offer.
     Served,
     /// Another client has the lock. The bytes have been read all the same.
-    Held,
+    Held(Foremost<'a>),
+}
+
+/// The head of a lock's local queue. Until it is dropped, no other thread goes to the server.
+pub(crate) struct Foremost<'a> {
+    pub(super) _local: Guard<'a>,
 }
 
 /// What to do about a lock that another client holds.
@@ -49,7 +54,7 @@ impl<'a> Guard<'a> {
         let span = 0..image.len();
         match Self::acquire(cluster, op, addr, |_| None, |_| span, image, IfHeld::Wait).await? {
             Acquired::Locked(guard) => Ok(guard),
-            Acquired::Served | Acquired::Held => unreachable!("it made no offer, and waited"),
+            Acquired::Served | Acquired::Held(_) => unreachable!("it made no offer, and waited"),
         }
     }
 
@@ -79,7 +84,7 @@ impl<'a> Guard<'a> {
         } else if let Some(holder) = guard.try_server(0, offset, into).await? {
             if if_held == IfHeld::Return {
                 cluster.tallies.mine().lock_retries.add(1);
-                return Ok(Acquired::Held);
+                return Ok(Acquired::Held(Foremost { _local: guard }));
             }
             Box::pin(guard.contend(op, holder, offset, into)).await?;
         }

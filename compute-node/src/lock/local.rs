@@ -137,8 +137,8 @@ impl<T> LocalLocks<T> {
         self.edit(lock, remove).unwrap_or(false)
     }
 
-    /// For the holder: takes out the waiters whose offers `accept` takes, trying the latest first.
-    /// Each must be answered.
+    /// Takes out the waiters whose offers `accept` takes, trying the latest first. Each must be
+    /// answered.
     pub fn take_offers(
         &self,
         lock: u32,

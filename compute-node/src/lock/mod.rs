@@ -26,10 +26,28 @@ pub(crate) use swift::Swift;
 
 /// A put, of an entry that fits in a slot, that waits for its leaf's lock.
 pub(crate) struct Offer {
+    /// Above the client's count of offers at any moment before the put began.
+    pub number: u64,
     pub route: Route,
     pub key: Bytes,
     pub value: Bytes,
     pub cancel: Cancel,
+}
+
+/// Answers the queued puts that `is_done` picks, among those that wait for the node at `addr`.
+/// Says how many there were.
+pub(crate) fn serve_offers(
+    session: &Session,
+    addr: FarAddr,
+    is_done: impl FnMut(&Offer) -> bool,
+) -> usize {
+    let lock = lock_of(session, addr);
+    if !session.locks.has_waiters(lock) {
+        return 0;
+    }
+    let done = session.locks.take_offers(lock, is_done);
+    done.iter().for_each(|waiter| waiter.answer(Turn::Served));
+    done.len()
 }
 
 /// The entry of the lock table that guards the node at `addr`. All clients must agree on this.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use farleaf_common::ids::FarAddr;
 use farleaf_fabric::Verb;
 
+use super::acquire::Foremost;
 use super::guard::Hold;
 use super::{Guard, lock_of};
 use crate::cluster::Cluster;
@@ -19,7 +20,7 @@ pub(crate) enum Swift<'a> {
     /// The lock is held and the bytes have been read, but nothing has been written.
     Locked(Guard<'a>),
     /// Another client has the lock. The bytes have been read all the same.
-    Held,
+    Held(Foremost<'a>),
     /// The lock could not be tried for at once.
     Busy,
 }
@@ -46,7 +47,7 @@ impl<'a> Guard<'a> {
         }
         if found != 0 {
             cluster.tallies.mine().lock_retries.add(1);
-            return Swift::Held;
+            return Swift::Held(Foremost { _local: guard });
         }
         guard.hold = Hold::Both;
 

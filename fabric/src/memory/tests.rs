@@ -4,7 +4,17 @@ use super::*;
 
 #[test]
 fn copies_of_every_length_and_alignment_move_exactly_their_bytes() {
-    let memory = Memory::private(4096).unwrap();
+    Mover::all().for_each(copy_every_length_and_alignment);
+}
+
+fn moved_by(mover: Mover) -> Memory {
+    let mut memory = Memory::private(4096).unwrap();
+    memory.mover = mover;
+    memory
+}
+
+fn copy_every_length_and_alignment(mover: Mover) {
+    let memory = moved_by(mover);
     for (offset, len) in (0..80).step_by(8).flat_map(|at| (0..300).step_by(8).map(move |n| (at, n)))
     {
         let bytes: Vec<u8> = (0..len + 1).map(|n| (n % 255 + 1) as u8).collect();
@@ -46,7 +56,11 @@ fn a_batch_with_one_bad_verb_runs_none() {
 
 #[test]
 fn a_racing_read_tears_no_word() {
-    let memory = Memory::private(4096).unwrap();
+    Mover::all().for_each(race_a_read_with_writes);
+}
+
+fn race_a_read_with_writes(mover: Mover) {
+    let memory = moved_by(mover);
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {

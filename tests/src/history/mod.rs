@@ -1,5 +1,6 @@
 //! What clients asked of one tree and were told, and whether a correct index could have said it.
 
+mod abandoned;
 mod linearizable;
 mod scan;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{DefaultHasher, Hasher};
 
+pub use abandoned::Abandoned;
 pub use scan::Scan;
 
 /// Stands for a value's bytes.
@@ -86,6 +88,7 @@ pub struct Operation {
 pub struct History {
     keys: BTreeMap<Vec<u8>, Vec<Operation>>,
     scans: Vec<Scan>,
+    abandoned: Vec<Abandoned>,
 }
 
 impl History {
@@ -97,15 +100,24 @@ impl History {
         }
     }
 
+    /// Notes when the caller of a put, which is also recorded, stopped waiting for it.
+    pub fn record_abandoned(&mut self, put: Abandoned) {
+        self.abandoned.push(put);
+    }
+
     /// Adds a scan.
     pub fn record_scan(&mut self, scan: Scan) {
         self.scans.push(scan);
     }
 
-    /// Checks that each key's operations are linearizable and that each scan kept its promise.
+    /// Checks that each key's operations are linearizable, that each scan kept its promise, and
+    /// that no abandoned put outlasted a later write.
     pub fn check(mut self) -> Result<(), String> {
         for scan in &self.scans {
             scan.check_and_add_reads(&mut self.keys)?;
+        }
+        for put in &self.abandoned {
+            put.check(self.keys.get(&put.key).map_or(&[], Vec::as_slice))?;
         }
         self.keys.iter_mut().try_for_each(|(key, operations)| {
             linearizable::check(operations)
