@@ -127,12 +127,7 @@ impl Cached {
         hints.extend(inner.hints().take(GROUP * GROUP));
         let (first, rest) = hints.split_first()?;
         let high = range.high.as_deref();
-        let prefix = match rest {
-            [] => &[][..],
-            [second, ..] => {
-                &second.separator[..common_prefix(second.separator, rest[rest.len() - 1].separator)]
-            }
-        };
+        let prefix = prefix(first.separator, rest, high);
 
         let mut groups: Box<[Group]> = vec![Group::EMPTY; hints.len().div_ceil(GROUP)].into();
         let text_bytes = hints.iter().map(|hint| hint.separator.len()).sum::<usize>();
@@ -387,6 +382,15 @@ impl Cached {
         let past = self.high(index).is_some_and(|high| seek.reaches(high));
         (seek.reaches(self.separator(index)) && !past).then_some(index)
     }
+}
+
+/// What all but the first separator start with. A key that starts otherwise takes the slow way, so
+/// this stops at what the fences share too, if the heads then still reach past every separator.
+fn prefix<'a>(low: &[u8], rest: &[Hint<'a>], high: Option<&[u8]>) -> &'a [u8] {
+    let (Some(second), Some(last)) = (rest.first(), rest.last()) else { return &[] };
+    let longest = rest.iter().map(|hint| hint.separator.len()).max().unwrap_or(0);
+    let enough = common_prefix(low, high.unwrap_or_default()).max(longest.saturating_sub(3));
+    &second.separator[..common_prefix(second.separator, last.separator).min(enough)]
 }
 
 fn leaders(groups: &[Group]) -> [i32; GROUP] {
