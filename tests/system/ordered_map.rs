@@ -66,6 +66,9 @@ fn compare_scan(rng: &mut Rng, tree: &Tree, model: &Model, stem: usize) {
         backward ^= rng.u8(..40) == 0;
         let (found, expected) = if backward {
             (scan.next_back(), expected.next_back())
+        } else if rng.bool() {
+            let lent = scan.next_borrowed().transpose();
+            (lent.map(|lent| lent.map(|(key, value)| (key.into(), value.into()))), expected.next())
         } else {
             (scan.next(), expected.next())
         };

@@ -3,6 +3,7 @@
 //! All numbers are little-endian. `docs/design.md` draws each layout.
 
 pub(crate) mod bucket;
+pub(crate) mod edit;
 pub(crate) mod inner;
 pub(crate) mod kernels;
 pub(crate) mod keys;

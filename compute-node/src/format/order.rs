@@ -169,8 +169,36 @@ impl Order {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
-    use crate::format::leaf::tests::sample;
+    use crate::format::bucket::Entry;
+    use crate::format::kernels::Cpu;
+    use crate::format::leaf::tests::{image_of, sample};
+
+    #[test]
+    fn entries_of_one_size_are_sorted_on_every_cpu_whatever_they_share() {
+        let mut rng = fastrand::Rng::with_seed(8);
+        for cpu in Cpu::all().flat_map(|cpu| [cpu; 1_000]) {
+            let mut shape = Shape::new(rng.u64(..), 16, false).unwrap();
+            shape.cpu = cpu;
+            let key_len = rng.usize(..=16);
+            let (shared, values) = (rng.usize(..=key_len), rng.u8(1..));
+            let key = |_| {
+                (0..key_len).map(|at| if at < shared { 7 } else { rng.u8(..=values) }).collect()
+            };
+            let keys: BTreeSet<Vec<u8>> = (0..shape.leaf_capacity()).map(key).collect();
+            let value = &[9; 16][key_len..];
+            let entries: Vec<_> = keys.iter().map(|key| Entry::Inline { key, value }).collect();
+            let image = image_of(&shape, &entries);
+            let image = image[..].try_into().unwrap();
+            let order = Order::of(&shape, image, rng.usize(..=shared));
+            let spots = (0..order.len).map(|position| order.spot(position));
+            let found =
+                spots.map(|spot| Entry::Inline { key: spot.key(image), value: spot.value(image) });
+            assert!(found.eq(entries), "{cpu:?}, with keys of {key_len} bytes");
+        }
+    }
 
     #[test]
     fn entries_come_out_as_a_btreemap_sorts_them() {

@@ -15,6 +15,7 @@ use farleaf_common::probe::{Mark, Rule, follows, mark};
 use super::Index;
 use super::write::Change;
 use crate::Bytes;
+use crate::cluster::op::{Attempt, Op};
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::shape::Key;
@@ -53,13 +54,14 @@ impl Index {
     /// `page`. If so, it also absorbs the key's puts that were queued `before` that read.
     pub(super) async fn is_absorbed(
         &self,
+        op: &mut Op,
         route: Route,
         key: Key<'_>,
         before: Moment,
         page: &mut Page,
-    ) -> bool {
-        if self.watch(route, key, page).await.is_none() {
-            return false;
+    ) -> Attempt<bool> {
+        if !self.watch(op, route, key, page).await? {
+            return Ok(false);
         }
         let is_absorbed = |offer: &Offer| {
             (offer.number <= before.offers_made || !follows(Rule::AbsorbedOnlyIfQueuedFirst))
@@ -70,33 +72,40 @@ impl Index {
         let others = session.map_or(0, |session| serve_offers(session, route.addr, is_absorbed));
         mark(Mark::PutAbsorbed);
         self.cluster.tallies.mine().absorbed_puts.add(1 + others);
-        true
+        Ok(true)
     }
 
-    async fn watch(&self, route: Route, key: Key<'_>, page: &mut Page) -> Option<()> {
-        let first = match self.sight(route, key, page, key.home) {
-            Some(first) => first,
-            None if self.leaf(&**page).bucket(key.home).has_spilled() => {
-                self.cluster.read(route.addr, &mut page[..self.shape.leaf_bytes()]).await.ok()?;
-                (0..self.shape.buckets).find_map(|bucket| self.sight(route, key, page, bucket))?
-            }
-            None => return None,
-        };
-        let (mut last, mut changes, mut idle_looks) = (first, 0, 0);
-        while last.is_plain && idle_looks < MAX_IDLE_LOOKS {
+    async fn watch(
+        &self,
+        op: &mut Op,
+        route: Route,
+        key: Key<'_>,
+        page: &mut Page,
+    ) -> Attempt<bool> {
+        let mut is_wanted = || !op.cancel.is_set() && !op.is_late(&self.cluster);
+        let mut first = self.sight(route, key, page, key.home);
+        if first.is_none() && self.leaf(&**page).bucket(key.home).has_spilled() && is_wanted() {
+            self.cluster.read(route.addr, &mut page[..self.shape.leaf_bytes()]).await?;
+            first = (0..self.shape.buckets).find_map(|bucket| self.sight(route, key, page, bucket));
+        }
+        let Some(mut last) = first else { return Ok(false) };
+        let (mut changes, mut idle_looks) = (0, 0);
+        while last.is_plain && idle_looks < MAX_IDLE_LOOKS && is_wanted() {
             let span = self.shape.bucket_span(last.bucket);
-            self.cluster.read(route.addr.plus(span.start), &mut page[span]).await.ok()?;
-            let now = self.sight(route, key, page, last.bucket)?;
-            if now.stamp != last.stamp && follows(Rule::EqualStamps) {
-                return None;
-            }
+            self.cluster.read(route.addr.plus(span.start), &mut page[span]).await?;
+            let now = self.sight(route, key, page, last.bucket);
+            let Some(now) =
+                now.filter(|now| now.stamp == last.stamp || !follows(Rule::EqualStamps))
+            else {
+                break;
+            };
             *(if now.entry == last.entry { &mut idle_looks } else { &mut changes }) += 1;
             if now.is_plain && changes > u32::from(follows(Rule::AbsorbedOnlyBySecondPut)) {
-                return Some(());
+                return Ok(true);
             }
             last = now;
         }
-        None
+        Ok(false)
     }
 
     fn sight(&self, route: Route, key: Key<'_>, page: &Page, index: usize) -> Option<Sighting> {

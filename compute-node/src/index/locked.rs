@@ -15,8 +15,9 @@ use crate::cluster::blocks::Block;
 use crate::cluster::op::{Attempt, Fault, Op};
 use crate::cluster::session::unavailable;
 use crate::format::bucket::Entry;
+use crate::format::edit::{Editor, Writes};
 use crate::format::keys::Seek;
-use crate::format::leaf::{Berth, Editor, Leaf, Place, Writes};
+use crate::format::leaf::{Berth, Leaf, Place};
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::Part;
@@ -143,8 +144,8 @@ impl Index {
             {
                 Acquired::Locked(guard) => return Ok(Some((guard, page, only))),
                 Acquired::Served => return Ok(None),
-                Acquired::Held(_local)
-                    if Box::pin(self.is_absorbed(route, key, before, &mut page)).await =>
+                Acquired::Held(_foremost)
+                    if Box::pin(self.is_absorbed(op, route, key, before, &mut page)).await? =>
                 {
                     return Ok(None);
                 }

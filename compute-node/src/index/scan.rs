@@ -11,6 +11,7 @@ use super::records::{Fetched, damaged_record};
 use crate::cluster::op::{Attempt, Op, retry};
 use crate::format::bucket::Entry;
 use crate::format::keys::{KeyRange, Seek};
+use crate::format::node::Route;
 use crate::format::order::{Order, Spot};
 use crate::format::page::Page;
 use crate::format::record::{Part, RecordRef};
@@ -238,7 +239,7 @@ impl Cursor {
             .cluster
             .read_all(leaves.iter_mut().map(|(route, _, page)| (route.addr, &mut page[..bytes])))?
             .await?;
-        let is_expected = |(route, _, page): &&(crate::format::node::Route, KeyRange, Page)| {
+        let is_expected = |(route, _, page): &&(Route, KeyRange, Page)| {
             index.leaf(&**page).buckets_agree(route.seal)
         };
         leaves.truncate(leaves.iter().take_while(is_expected).count());

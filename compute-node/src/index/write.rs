@@ -1,12 +1,15 @@
 //! Put, delete and compare-and-swap: lock and read a bucket, then write a slot and its commit word.
 
+use std::ops::ControlFlow::{self, Break, Continue};
+
 use super::Index;
 use super::get::Found;
 use super::hints::Unhinted;
 use super::locked::{LockedLeaf, Riders, Start};
 use crate::cluster::op::{Attempt, Op, retry};
 use crate::format::bucket::Entry;
-use crate::format::leaf::{Editor, Leaf, OnePut};
+use crate::format::edit::{Editor, OnePut};
+use crate::format::leaf::Leaf;
 use crate::format::node::Route;
 use crate::format::page::Page;
 use crate::format::record::Part;
@@ -60,39 +63,17 @@ impl Index {
     pub async fn write(&self, op: &mut Op, key: &[u8], change: Change<'_>) -> Result<Outcome> {
         self.shape.admit(key, change.value.unwrap_or_default())?;
         let key = self.shape.key(key);
-        let mut start = self.cache.route(key.bytes).map_or(Start::Unknown, Start::Cached);
-        if let (Start::Cached(route), Change { expect: None, value: Some(value), riders: None }) =
-            (&start, change)
-            && self.shape.is_inline(key.bytes, value)
-        {
-            let (route, span, mut page) = (*route, self.shape.bucket_span(key.home), Page::new());
-            let plan = |page: &mut Page| {
-                let wanted = !op.cancel.is_set();
-                wanted.then(|| {
-                    self.shape.specialised(
-                        #[inline(always)]
-                        |shape| plan_at_home(shape, route, key, value, page),
-                    )
-                })?
-            };
-            let before = self.moment();
-            match Guard::swiftly(&self.cluster, route.addr, span, &mut page, plan).await {
-                Swift::Sent(Ok(())) => {
-                    self.count_lookup(true);
-                    return Ok(Outcome::Done);
+        let mut start = match (self.cache.route(key.bytes), change) {
+            (Some(route), Change { expect: None, value: Some(value), riders: None })
+                if self.shape.is_inline(key.bytes, value) =>
+            {
+                match self.put_swiftly(op, route, key, value).await? {
+                    Break(()) => return Ok(Outcome::Done),
+                    Continue(start) => start,
                 }
-                Swift::Sent(Err(failure)) => op.recover(&self.cluster, failure.of_commit()).await?,
-                Swift::Locked(guard) => start = Start::Locked(route, guard, page),
-                Swift::Held(_local) if self.may_be_absorbed(change) => {
-                    if Box::pin(self.is_absorbed(route, key, before, &mut page)).await {
-                        self.count_lookup(true);
-                        return Ok(Outcome::Done);
-                    }
-                    start = Start::Contended(route);
-                }
-                Swift::Held(_) | Swift::Busy => {}
             }
-        }
+            (route, _) => route.map_or(Start::Unknown, Start::Cached),
+        };
         let (outcome, sequel) = retry!(&self.cluster, op, {
             self.try_write(op, std::mem::replace(&mut start, Start::Unknown), key, change).await
         })?;
@@ -102,6 +83,48 @@ impl Index {
             Sequel::Shrink => Box::pin(self.shrink(op, key.bytes)).await,
         }
         Ok(outcome)
+    }
+
+    /// Puts an inline entry in the cached leaf if nothing is in the way, or says how far it got.
+    async fn put_swiftly(
+        &self,
+        op: &mut Op,
+        route: Route,
+        key: Key<'_>,
+        value: &[u8],
+    ) -> Result<ControlFlow<(), Start<'_>>> {
+        let (span, mut page, before) =
+            (self.shape.bucket_span(key.home), Page::new(), self.moment());
+        let plan = |page: &mut Page| {
+            if op.cancel.is_set() {
+                return None;
+            }
+            self.shape.specialised(
+                #[inline(always)]
+                |shape| plan_at_home(shape, route, key, value, page),
+            )
+        };
+        match Guard::swiftly(&self.cluster, route.addr, span, &mut page, plan).await {
+            Swift::Sent(Ok(())) => {}
+            Swift::Sent(Err(failure)) => {
+                op.recover(&self.cluster, failure.of_commit()).await?;
+                return Ok(Continue(Start::Cached(route)));
+            }
+            Swift::Locked(guard) => return Ok(Continue(Start::Locked(route, guard, page))),
+            Swift::Held(foremost) if self.may_be_absorbed(Change::put(value)) => {
+                let absorbed = Box::pin(self.is_absorbed(op, route, key, before, &mut page)).await;
+                drop(foremost);
+                if !matches!(absorbed, Ok(true)) {
+                    if let Err(fault) = absorbed {
+                        op.recover(&self.cluster, fault).await?;
+                    }
+                    return Ok(Continue(Start::Contended(route)));
+                }
+            }
+            Swift::Held(_) | Swift::Busy => return Ok(Continue(Start::Cached(route))),
+        }
+        self.count_lookup(true);
+        Ok(Break(()))
     }
 
     async fn try_write<'a>(

@@ -12,7 +12,7 @@ use farleaf_fabric::memory::OutOfBounds;
 use super::lock_of;
 use crate::cluster::direct::{Direct, Verbs};
 use crate::cluster::session::Failure;
-use crate::format::leaf::WriteList;
+use crate::format::edit::WriteList;
 
 /// The lock of one node. Dropping it releases the lock.
 pub(crate) struct DirectGuard<'a> {

@@ -11,7 +11,7 @@ use super::guard::Hold;
 use super::{Guard, lock_of};
 use crate::cluster::Cluster;
 use crate::cluster::session::Failure;
-use crate::format::leaf::OnePut;
+use crate::format::edit::OnePut;
 use crate::format::page::Page;
 
 /// How far [`Guard::swiftly`] got.
