@@ -1,166 +1,23 @@
-//! Which servers make up the cluster: finding them, enrolling new ones, and reporting on them.
+//! The catalog's list of regions: reading it, and enrolling new servers in it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use farleaf_common::control::{FabricKind, ServerInfo};
+use farleaf_common::control::ServerInfo;
 use farleaf_common::ids::{NodeId, PoolId, RegionId};
-use farleaf_fabric::ConnectError;
-use futures_util::StreamExt;
-use futures_util::future::{BoxFuture, Either, join_all, select};
-use futures_util::stream::FuturesUnordered;
+use futures_util::future::{BoxFuture, join_all};
 
 use super::Catalog;
+use super::discover::{Answer, ask, two_claims, two_clusters};
+use crate::cluster::CATALOG_REGION;
 use crate::cluster::op::Op;
 use crate::cluster::region::{Member, Region, connect_error};
 use crate::cluster::session::{Root, Session, unavailable};
-use crate::cluster::{CATALOG_REGION, Cluster};
 use crate::format::keys::KeyRange;
 use crate::index::write::{Change, Outcome};
 use crate::{Error, Result};
 
 const REGION_PREFIX: u8 = b'r';
-/// How long a new client waits for the other servers to answer, once node 0 has.
-const STRAGGLER_WAIT: Duration = Duration::from_secs(1);
-
-/// One memory server, as [`Client::status`](crate::Client::status) found it.
-///
-/// ```
-/// # let cluster = memory_server::LocalCluster::start(2)?;
-/// # let client = farleaf::Client::connect(cluster.url())?;
-/// for status in client.status()? {
-///     let free = status.server.map(|server| server.free_bytes);
-///     println!("node {} at {} has {free:?} bytes free", status.node, status.address);
-/// }
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct NodeStatus {
-    /// Its id.
-    pub node: u16,
-    /// The `host:port` at which it was asked.
-    pub address: String,
-    /// Why it did not answer, if it did not.
-    pub error: Option<String>,
-    /// What it said, if it did.
-    pub server: Option<ServerStatus>,
-}
-
-/// What a memory server says of itself, in a [`NodeStatus`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ServerStatus {
-    /// Its cluster's name.
-    pub cluster: String,
-    /// The fabrics it offers.
-    pub fabrics: Vec<FabricKind>,
-    /// What backs its pool, such as "2 MiB hugepages".
-    pub pages: String,
-    /// Whether its lock table is in the NIC's own memory.
-    pub locks_on_chip: bool,
-    /// The size of its pool.
-    pub pool_bytes: u64,
-    /// The bytes of blocks that trees hold or that clients have leased.
-    pub used_bytes: u64,
-    /// The bytes left for blocks.
-    pub free_bytes: u64,
-    /// How many sessions it has.
-    pub sessions: u32,
-}
-
-/// A server that has answered at an address.
-pub(super) struct Answer {
-    address: String,
-    server: ServerInfo,
-}
-
-async fn ask(cluster: &Cluster, address: String) -> Result<Answer, ConnectError> {
-    cluster.host.describe(&address).await.map(|server| Answer { address, server })
-}
-
-fn two_claims(node: NodeId, first: &str, second: &str) -> Error {
-    Error::Refused {
-        reason: format!(
-            "the servers at {first} and {second} both claim to be {node}; give each its own --id"
-        ),
-    }
-}
-
-/// Makes node 0 the cluster's region 0, and returns all the servers that answered.
-pub(super) async fn find_node_zero(cluster: &Arc<Cluster>) -> Result<Vec<Answer>> {
-    let mut op = Op::new(cluster);
-    loop {
-        let mut asked = "the list of servers".to_owned();
-        let answers = op.within(cluster, ask_all(cluster, &mut asked)).await;
-        let late = || Err(unavailable(NodeId(0), format!("no answer came in time from {asked}")));
-        match answers.unwrap_or_else(late) {
-            Ok(answers) => return Ok(answers),
-            Err(error) => op.outwait(cluster, error).await?,
-        }
-    }
-}
-
-/// Sets `asked` to the addresses, for a caller that runs out of time.
-async fn ask_all(cluster: &Arc<Cluster>, asked: &mut String) -> Result<Vec<Answer>> {
-    let addresses =
-        cluster.host.discover().await.map_err(|error| connect_error(NodeId(0), error))?;
-    *asked = addresses.join(", ");
-    let mut asking = FuturesUnordered::new();
-    for address in addresses {
-        asking.push(ask(cluster, address));
-    }
-    let (mut answers, mut silence) = (Vec::<Answer>::new(), Vec::new());
-    let mut patience = Either::Left(std::future::pending());
-    while let Either::Left((Some(answer), _)) = select(asking.next(), &mut patience).await {
-        match answer {
-            Ok(answer) => {
-                if let Some(other) =
-                    answers.iter().find(|other| other.server.node == answer.server.node)
-                {
-                    if other.server.pool == answer.server.pool {
-                        continue;
-                    }
-                    return Err(two_claims(answer.server.node, &other.address, &answer.address));
-                }
-                if let Some(other) =
-                    answers.iter().find(|other| other.server.cluster != answer.server.cluster)
-                {
-                    return Err(two_clusters(other, &answer));
-                }
-                if answer.server.node == NodeId(0) {
-                    patience = Either::Right(cluster.host.sleep(STRAGGLER_WAIT));
-                }
-                answers.push(answer);
-            }
-            Err(ConnectError::Unreachable(reason)) => silence.push(reason),
-            Err(ConnectError::Refused(reason)) => return Err(Error::Refused { reason }),
-        }
-    }
-    let Some(Answer { address, server }) =
-        answers.iter().find(|answer| answer.server.node == NodeId(0))
-    else {
-        if silence.is_empty() {
-            silence.push(
-                "it holds the catalog, and is not among the servers that the URL leads to"
-                    .to_owned(),
-            );
-        }
-        silence.sort();
-        return Err(unavailable(NodeId(0), silence.join("; ")));
-    };
-    let member = Member { node: server.node, pool: server.pool, address: address.clone() };
-    cluster.regions.push(Region::new(CATALOG_REGION, member));
-    Ok(answers)
-}
-
-fn two_clusters(first: &Answer, second: &Answer) -> Error {
-    let [first, second] = [first, second].map(|Answer { address, server }| {
-        format!("{} at {address} belongs to the cluster {:?}", server.node, server.cluster)
-    });
-    Error::Refused { reason: format!("{first}, but {second}; give them the same --cluster") }
-}
 
 fn region_key(id: RegionId) -> [u8; 3] {
     let [high, low] = id.0.to_be_bytes();
@@ -347,54 +204,5 @@ impl Catalog {
                 ),
             }),
         }
-    }
-
-    pub async fn status(&self) -> Result<Vec<NodeStatus>> {
-        if let Err(error) = self.refresh().await {
-            tracing::warn!(%error, "the list of servers may be out of date");
-        }
-        let current =
-            self.cluster.all_regions().filter(|region| !self.cluster.is_superseded(region));
-        let asking: Vec<_> = current.map(|region| self.status_of(region)).collect();
-        let mut statuses = join_all(asking).await;
-        statuses.sort_by_key(|status| status.node);
-        Ok(statuses)
-    }
-
-    async fn status_of(&self, region: &Region) -> NodeStatus {
-        let address = region.address();
-        let (server, error) = match self.cluster.host.describe(&address).await {
-            Err(error) => (None, Some(error.to_string())),
-            Ok(server) => match region.expect(&server, &address) {
-                Err(error) => (None, Some(error.to_string())),
-                Ok(()) => {
-                    let ServerInfo {
-                        cluster,
-                        fabrics,
-                        pages,
-                        locks_on_chip,
-                        pool_bytes,
-                        used_bytes,
-                        free_bytes,
-                        sessions,
-                        ..
-                    } = server;
-                    (
-                        Some(ServerStatus {
-                            cluster,
-                            fabrics,
-                            pages,
-                            locks_on_chip,
-                            pool_bytes,
-                            used_bytes,
-                            free_bytes,
-                            sessions,
-                        }),
-                        None,
-                    )
-                }
-            },
-        };
-        NodeStatus { node: region.node.0, address, error, server }
     }
 }

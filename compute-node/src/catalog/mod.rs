@@ -5,7 +5,9 @@
 //! "t" name                    ->  format (1) | slot width (1) | salt (8) | anchor (16)
 //! ```
 
+mod discover;
 mod members;
+mod status;
 mod sweep;
 mod trees;
 mod upkeep;
@@ -26,7 +28,7 @@ use crate::format::node::NodeRef;
 use crate::format::shape::Shape;
 use crate::index::build::Builder;
 use crate::index::{Descriptor, Index};
-pub use members::{NodeStatus, ServerStatus};
+pub use status::{NodeStatus, ServerStatus};
 pub use sweep::GcReport;
 pub use trees::MAX_TREE_NAME_BYTES;
 
@@ -47,7 +49,7 @@ pub(crate) struct Catalog {
 impl Catalog {
     /// Finds node 0, makes the catalog if there is none yet, and enrols any new servers.
     pub async fn connect(cluster: Arc<Cluster>) -> Result<Arc<Self>> {
-        let servers = members::find_node_zero(&cluster).await?;
+        let servers = discover::find_node_zero(&cluster).await?;
         let catalog = Self::open(&cluster).await?;
         catalog.admit_all(servers).await?;
         upkeep::start(&catalog);
