@@ -11,7 +11,7 @@ use farleaf_common::url::{DEFAULT_PORT, parse_address};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
 
-use super::{Daemon, os, session};
+use super::{Daemon, connection, os};
 use crate::{Error, ServerBuilder};
 
 const BACKLOG_CONNECTIONS: u32 = 4096;
@@ -61,10 +61,10 @@ impl Listener {
                     // The address by which a remote client came is better than any guess.
                     let reached = stream.local_addr().ok().map(canonical);
                     let reached = reached.filter(|at| self.guessed && !at.ip().is_loopback());
-                    tasks.spawn(session::over_tcp(daemon.clone(), stream, canonical(peer), reached));
+                    tasks.spawn(connection::over_tcp(daemon.clone(), stream, canonical(peer), reached));
                 }),
                 accepted = daemon.fabrics.accept_local() => accepted.map(|stream| {
-                    tasks.spawn(session::over_unix(daemon.clone(), stream));
+                    tasks.spawn(connection::over_unix(daemon.clone(), stream));
                 }),
                 Some(_) = tasks.join_next() => Ok(()),
             };

@@ -2,6 +2,7 @@
 //!
 //! One thread does all of this. Verbs never pass through it.
 
+mod connection;
 mod fabrics;
 mod listen;
 mod lobby;
