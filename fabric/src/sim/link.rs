@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use farleaf_common::control::FabricKind;
 
-use super::executor::Sim;
+use super::handle::Sim;
 use crate::{Fabric, FabricError, Posted, Ticket, Verb};
 
 /// One session's path to a server's memory. The client and the server each keep a clone.

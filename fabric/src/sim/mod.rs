@@ -7,6 +7,7 @@
 
 mod batch;
 mod executor;
+mod handle;
 mod link;
 mod network;
 mod pace;
@@ -16,7 +17,8 @@ mod tests;
 mod world;
 
 pub use batch::Target;
-pub use executor::{Process, Sim, Simulation, Stuck};
+pub use executor::{Simulation, Stuck};
+pub use handle::{Process, Sim};
 pub use link::Link;
 pub use network::{Fuse, Mishap, ServerId};
 pub use pace::{Chaos, Nic, Pace};
