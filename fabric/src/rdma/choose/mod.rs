@@ -1,5 +1,8 @@
 //! Every choice that setting up RDMA involves, as pure functions of what the devices report.
+//!
+//! This file chooses devices and routes, and `sizes` how much to ask of them.
 
+mod sizes;
 #[cfg(test)]
 mod tests;
 
@@ -7,21 +10,13 @@ use std::cmp::Reverse;
 use std::fmt::Display;
 use std::net::IpAddr;
 
+pub use sizes::{MAX_QUEUE_PAIRS, most_on_chip, queue_pair_count, read_depth, with_most_inline};
+
 use super::device::{Device, Endpoint, Gid, Port, PortState, Protocol};
 use super::problem::Problem;
 
 /// The most endpoints that a server tells its clients of.
 pub const MAX_ENDPOINTS: usize = 32;
-
-/// The most queue pairs that one session may have.
-pub const MAX_QUEUE_PAIRS: usize = 64;
-
-/// Each of these fills a whole number of the 64-byte blocks that make up a ConnectX send queue.
-const INLINE_BYTES: [u32; 4] = [220, 92, 28, 0];
-
-/// With fewer locks than the first size holds, chance collisions would cost more than the chip
-/// saves.
-const ON_CHIP_BYTES: [u64; 5] = [16 << 10, 32 << 10, 64 << 10, 128 << 10, 256 << 10];
 
 /// What the user asked for. Whatever is left out is chosen.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -279,27 +274,4 @@ fn speed(device: &Device, endpoint: &Endpoint) -> u32 {
 
 fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
-}
-
-/// How many READs and atomics a queue pair keeps outstanding. NICs round this up to a power of
-/// two, and a requester that outruns its responder breaks the connection, so it is rounded down.
-pub fn read_depth(requester_sends: u32, responder_serves: u32) -> u8 {
-    1 << requester_sends.min(responder_serves).clamp(1, 128).ilog2()
-}
-
-/// How many queue pairs a session opens.
-pub fn queue_pair_count(asked: Option<usize>, cores: usize, routes: usize) -> usize {
-    asked.unwrap_or(cores.clamp(2, 8).next_multiple_of(routes)).clamp(1, MAX_QUEUE_PAIRS)
-}
-
-/// Makes a queue pair with the most room for inline data that `create` accepts. No device reports
-/// its limit.
-pub fn with_most_inline<T, E>(mut create: impl FnMut(u32) -> Result<T, E>) -> Result<T, E> {
-    let [most, smaller @ ..] = INLINE_BYTES;
-    smaller.into_iter().fold(create(most), |made, bytes| made.or_else(|_| create(bytes)))
-}
-
-/// Takes the largest lock table that `allocate` grants, on a chip that reports `reported_bytes`.
-pub fn most_on_chip<T>(reported_bytes: u64, allocate: impl FnMut(u64) -> Option<T>) -> Option<T> {
-    ON_CHIP_BYTES.into_iter().rev().filter(|bytes| *bytes <= reported_bytes).find_map(allocate)
 }
