@@ -51,6 +51,7 @@ impl Default for TreeOptions {
 /// What a [`compare_and_swap`](Tree::compare_and_swap) found in place of what it expected.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the key does not have the expected value")]
+#[non_exhaustive]
 pub struct Mismatch {
     /// The key's value, or `None` if it was absent.
     pub found: Option<Bytes>,

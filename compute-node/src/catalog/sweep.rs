@@ -25,7 +25,7 @@ use crate::{Error, Result};
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 /// What [`Client::gc`](crate::Client::gc) did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GcReport {
     /// How many leaked blocks it freed.
