@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::url::{DEFAULT_MEMCACHED_PORT, parse_address};
 
 /// The largest file that is taken for a memcached.conf.
-pub const MAX_CONF_BYTES: u64 = 64 << 10;
+const MAX_CONF_BYTES: u64 = 64 << 10;
 
 /// The memcached.conf in the current directory or its parent.
 pub fn find() -> Option<PathBuf> {

@@ -15,7 +15,7 @@ pub const DEFAULT_CLUSTER: &str = "farleaf";
 /// The longest cluster name.
 pub const MAX_CLUSTER_NAME_BYTES: usize = 64;
 /// The longest host name.
-pub const MAX_HOST_BYTES: usize = 253;
+const MAX_HOST_BYTES: usize = 253;
 
 /// Where a cluster is, and how to reach its memory.
 #[derive(Clone, Debug, PartialEq, Eq)]

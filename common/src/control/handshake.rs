@@ -20,13 +20,13 @@ use sha2::Sha256;
 const MAGIC: &[u8; 8] = b"FARLEAF\n";
 
 /// The version of the control protocol and of the fabrics' own.
-pub const PROTOCOL_VERSION: u32 = 1;
+const PROTOCOL_VERSION: u32 = 1;
 /// The part of a hello that every version shares.
-pub const GREETING_BYTES: usize = 12;
+const GREETING_BYTES: usize = 12;
 /// The size of a hello.
 pub const HELLO_BYTES: usize = 48;
 /// The longest secret.
-pub const MAX_SECRET_BYTES: usize = 4096;
+const MAX_SECRET_BYTES: usize = 4096;
 
 /// One end's proof that it knows the secret.
 pub type Proof = [u8; 32];

@@ -27,7 +27,7 @@ use store::Store;
 use sweep::Sweep;
 
 /// The most that one request is given, so that it holds up other sessions only briefly.
-pub const MAX_ALLOCATION_BYTES: u32 = 16 << 20;
+const MAX_ALLOCATION_BYTES: u32 = 16 << 20;
 
 /// Why a pool cannot be made or opened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
