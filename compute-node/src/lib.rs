@@ -21,7 +21,8 @@
 //! ```
 //!
 //! Start with [`Client`] and [`Tree`], or [`AsyncClient`] under tokio. The cargo feature `rdma`
-//! adds the RDMA fabric.
+//! adds the RDMA fabric. Other features, and items hidden from these pages, serve Farleaf's own
+//! tests and may change in any release.
 
 mod api;
 mod bytes;

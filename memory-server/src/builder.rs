@@ -17,7 +17,7 @@ const MIN_POOL_BYTES: u64 = 64 << 10;
 const MIN_LEASE: Duration = Duration::from_millis(100);
 const MAX_LEASE: Duration = Duration::from_secs(3600);
 
-/// The settings of a [`Server`]. Each matches the `memory-server` flag of the same name.
+/// The settings of a [`Server`]. Errors name them by the matching flags of `memory-server`.
 #[derive(Clone)]
 #[must_use]
 pub struct ServerBuilder {
@@ -79,8 +79,9 @@ impl ServerBuilder {
         Self { advertise: Some(address.into()), ..self }
     }
 
-    /// The size of the pool. The default is that of an existing pool file, or else 4 GiB or half
-    /// of the host's memory, whichever is less. Except on rdma, memory is taken as it is needed.
+    /// The size of the pool, from 64 KiB to 4 TiB. The default is that of an existing pool file, or
+    /// else 4 GiB or half of the host's memory, whichever is less. Except on rdma, memory is taken
+    /// as it is needed.
     pub fn size(self, bytes: u64) -> Self {
         Self { size: Some(bytes), ..self }
     }
@@ -120,7 +121,8 @@ impl ServerBuilder {
         Self { insecure, ..self }
     }
 
-    /// How long a tcp or rdma client may be silent before it is fenced. The default is 2 s.
+    /// How long a tcp or rdma client may be silent before it is fenced, from 100 ms to an hour.
+    /// The default is 2 s.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease, ..self }
     }

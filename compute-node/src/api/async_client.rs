@@ -32,7 +32,7 @@ use crate::{Counters, Error, FabricKind, GcReport, NodeStatus, Result};
 #[derive(Clone)]
 pub struct AsyncClient(pub(super) Arc<Attachment>);
 
-/// Runs `$body`, which borrows the catalog and an owned name, so that it is safe to cancel.
+/// Awaits `$body` with its own copies of the catalog and the name, so that it is safe to cancel.
 macro_rules! with_catalog {
     ($client:expr, |$catalog:ident $(, $name:ident)?| $body:expr) => {{
         let $catalog = $client.0.catalog.clone();
@@ -155,6 +155,7 @@ impl AsyncClient {
     }
 }
 
+/// Leaves the cluster if it is dropped while armed.
 struct Leaving {
     cluster: Arc<Cluster>,
     armed: bool,

@@ -55,7 +55,7 @@ impl ClientBuilder {
         self
     }
 
-    /// The cluster's secret itself.
+    /// The cluster's secret itself. It wins over [`secret_file`](Self::secret_file).
     pub fn secret(mut self, secret: impl AsRef<[u8]>) -> Self {
         self.net.secret = Some(secret.as_ref().to_vec());
         self

@@ -1,5 +1,4 @@
-//! Scans that decode what they yield. An entry that cannot be decoded is an error in its place,
-//! and the scan goes on after it.
+//! Scans that decode what they yield.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -12,6 +11,9 @@ use super::{Decode, Types, decode_entry, decode_key};
 use crate::{AsyncKeys, AsyncScan, Keys, Result, Scan};
 
 /// The entries of a [`TypedTree`](super::TypedTree), in key order from either end.
+///
+/// An entry that cannot be decoded is an error in its place, and the scan goes on after it. Any
+/// other error ends the scan.
 #[must_use = "a scan reads nothing until it is iterated"]
 pub struct TypedScan<K, V>(Scan, Types<(K, V)>);
 
@@ -67,7 +69,8 @@ impl<K: Decode> DoubleEndedIterator for TypedKeys<K> {
     }
 }
 
-/// The entries of an [`AsyncTypedTree`](super::AsyncTypedTree), as a stream in key order.
+/// The entries of an [`AsyncTypedTree`](super::AsyncTypedTree), as a stream in key order. It
+/// treats errors as a [`TypedScan`] does.
 #[must_use = "a scan reads nothing until it is polled"]
 pub struct AsyncTypedScan<K, V>(AsyncScan, Types<(K, V)>);
 
