@@ -94,6 +94,8 @@ async fn the_async_view_runs_on_any_task() {
 
         let last: Vec<_> = tree.prefix((true,)).rev().limit(2).keys().try_collect().await?;
         assert_eq!(last, [(true, 1), (true, 0)]);
+        assert_eq!(tree.iter().keys().rev().try_next().await?, Some((true, 1)));
+        assert_eq!(tree.as_blocking().get((true, 1))?.unwrap(), "b");
         let first: Vec<_> = tree.range(..(true, 0)).try_collect().await?;
         assert_eq!(first, [((true, -1), "a".into())]);
         Ok::<(), Error>(())

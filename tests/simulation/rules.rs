@@ -13,10 +13,20 @@ pub fn parse(name: &str) -> Result<Rule, String> {
 /// hint is dropped is still reached by its link, and the next search puts the hint back.
 const ONLY_FOR_SPEED: [Rule; 1] = [Rule::DropOnlyMatchingHint];
 
-/// The first seed to fail without `rule`, of `seeds` without faults and as many with.
+/// Where to look first for the rules that take thousands of seeds. If the source has changed what
+/// a seed does, the search only takes longer, and prints the seed to put here.
+const CAUGHT_BEFORE: [(Rule, u64); 4] = [
+    (Rule::EqualStamps, 1042),
+    (Rule::ResolveUnderBothLocks, 2519),
+    (Rule::OneWriteOfKeyInBatch, 7977),
+    (Rule::TreeCreatedOnce, 4118),
+];
+
+/// A seed that fails without `rule`, of `seeds` without faults and as many with.
 fn search(rule: Rule, seeds: u64) -> Result<Option<Failure>, String> {
     const STRIDE: u64 = 100;
-    for from in (0..seeds).step_by(STRIDE as usize) {
+    let likely = CAUGHT_BEFORE.iter().filter(|(caught, _)| *caught == rule).map(|&(_, seed)| seed);
+    for from in likely.filter(|&seed| seed < seeds).chain((0..seeds).step_by(STRIDE as usize)) {
         for faults in [false, true] {
             let setting = Setting { faults, without: Some(rule) };
             if let Some(failure) =
@@ -53,10 +63,7 @@ pub fn search_all(rules: &[Rule], seeds: u64) -> Result<(), String> {
 
 #[test]
 fn taking_out_a_rule_fails_some_seed() {
-    // Each of these takes thousands of seeds, and is left to `scripts/simulate rules`.
-    let slow = [Rule::OneWriteOfKeyInBatch, Rule::OnlyBurierFrees, Rule::ThawOnlyIfLinked];
-    let quick: Vec<_> = Rule::ALL.iter().copied().filter(|rule| !slow.contains(rule)).collect();
-    if let Err(message) = search_all(&quick, 20_000) {
+    if let Err(message) = search_all(Rule::ALL, 20_000) {
         panic!("{message}");
     }
 }

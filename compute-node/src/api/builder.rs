@@ -8,6 +8,7 @@ use std::time::Duration;
 use farleaf_common::ids::NodeId;
 use farleaf_common::url::ClusterUrl;
 use farleaf_fabric::net::{NetHost, NetOptions};
+use farleaf_fabric::tcp::MAX_CONNECTIONS;
 
 use super::{AsyncClient, Client, block_on};
 use crate::cluster::region::connect_error;
@@ -79,7 +80,7 @@ impl ClientBuilder {
         self
     }
 
-    /// How many queue pairs or sockets the client's threads share for each server.
+    /// How many queue pairs or sockets the client's threads share for each server, from 1 to 64.
     pub fn connections(mut self, count: usize) -> Self {
         self.net.connections = Some(count);
         self
@@ -99,6 +100,11 @@ impl ClientBuilder {
                 "the timeout must be from 1 ms to a day, not {timeout:?}"
             )));
         }
+        if let Some(count) = self.net.connections.filter(|n| !(1..=MAX_CONNECTIONS).contains(n)) {
+            return Err(Error::invalid(format!(
+                "a client has from 1 to {MAX_CONNECTIONS} connections to each server, not {count}"
+            )));
+        }
         self.net.timeout = timeout;
         let host = NetHost::new(&url, self.net).map_err(|error| connect_error(NodeId(0), error))?;
         AsyncClient::attach(Arc::new(host), self.tuning, true).await
@@ -112,5 +118,18 @@ impl fmt::Debug for ClientBuilder {
             .field("cache_bytes", &self.tuning.cache_bytes)
             .field("timeout", &self.tuning.timeout);
         builder.finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_count_of_connections_past_the_limit_is_refused_before_any_is_made() {
+        for count in [0, MAX_CONNECTIONS + 1] {
+            let refused = Client::builder().connections(count).connect("farleaf://127.0.0.1:1");
+            assert!(refused.unwrap_err().to_string().ends_with(&format!("not {count}")));
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
 use super::codec::{Decode, Encode, Prefix, encode, encode_prefix};
-use super::{AsyncTypedScan, TypedMismatch, Types};
+use super::{AsyncTypedScan, TypedMismatch, TypedTree, Types};
 use super::{decode_found, decode_many, decode_swap, encode_entries, with_bounds};
 use crate::{AsyncTree, Result};
 
@@ -96,6 +96,11 @@ impl<K: Encode + Decode, V: Encode + Decode> AsyncTypedTree<K, V> {
     /// The tree as bytes.
     pub fn untyped(&self) -> &AsyncTree {
         &self.tree
+    }
+
+    /// The same view, for blocking code.
+    pub fn as_blocking(&self) -> TypedTree<K, V> {
+        self.tree.as_blocking().typed()
     }
 }
 

@@ -48,7 +48,8 @@ use crate::{Bytes, Error, Result};
 type Types<T> = PhantomData<fn() -> T>;
 
 /// Why a typed compare-and-swap changed nothing.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the key does not have the expected value")]
 #[non_exhaustive]
 pub struct TypedMismatch<V> {
     /// The value that the key had instead, or `None` if it was absent.

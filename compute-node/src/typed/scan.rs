@@ -14,6 +14,7 @@ use crate::{AsyncKeys, AsyncScan, Keys, Result, Scan};
 ///
 /// An entry that cannot be decoded is an error in its place, and the scan goes on after it. Any
 /// other error ends the scan.
+#[derive(Debug)]
 #[must_use = "a scan reads nothing until it is iterated"]
 pub struct TypedScan<K, V>(Scan, Types<(K, V)>);
 
@@ -50,6 +51,7 @@ impl<K: Decode, V: Decode> DoubleEndedIterator for TypedScan<K, V> {
 }
 
 /// The keys of a [`TypedScan`].
+#[derive(Debug)]
 #[must_use = "a scan reads nothing until it is iterated"]
 pub struct TypedKeys<K>(Keys, Types<K>);
 
@@ -71,6 +73,7 @@ impl<K: Decode> DoubleEndedIterator for TypedKeys<K> {
 
 /// The entries of an [`AsyncTypedTree`](super::AsyncTypedTree), as a stream in key order. It
 /// treats errors as a [`TypedScan`] does.
+#[derive(Debug)]
 #[must_use = "a scan reads nothing until it is polled"]
 pub struct AsyncTypedScan<K, V>(AsyncScan, Types<(K, V)>);
 
@@ -104,8 +107,16 @@ impl<K: Decode, V: Decode> Stream for AsyncTypedScan<K, V> {
 }
 
 /// The keys of an [`AsyncTypedScan`].
+#[derive(Debug)]
 #[must_use = "a scan reads nothing until it is polled"]
 pub struct AsyncTypedKeys<K>(AsyncKeys, Types<K>);
+
+impl<K> AsyncTypedKeys<K> {
+    /// Goes from the highest key down.
+    pub fn rev(self) -> Self {
+        Self(self.0.rev(), PhantomData)
+    }
+}
 
 impl<K: Decode> Stream for AsyncTypedKeys<K> {
     type Item = Result<K>;
