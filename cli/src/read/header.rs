@@ -144,17 +144,18 @@ fn judge(row: &Row, below: &[Row], options: &Options) -> Verdict {
     let forms = [options.forms.key(), options.forms.value()];
     let is_typed =
         |field| forms.iter().any(|form| *form != Form::Text && form.parse(field).is_ok());
-    if row.has_escapes || fields().any(is_typed) || fields().next().is_none() {
+    if row.has_escapes || fields().next().is_none() {
         return Verdict::Data;
+    }
+    if fields().any(is_typed) {
+        return judge_mixed(row, below);
     }
     let has = |name| fields().any(|field| is_called(field, name));
     if row.fields.len() > 2 && has("key") && has("value") {
         return Verdict::Header;
     }
     if !fields().all(is_name) {
-        // A wide table may have years for names.
-        let is_possible = row.fields.len() > 2 && fields().any(is_column_word);
-        return if is_possible { Verdict::LikelyData } else { Verdict::Data };
+        return judge_mixed(row, below);
     }
     let all = |row: &Row, test: fn(&[u8]) -> bool| {
         let named = || row.fields.iter().filter(|field| !field.trim_ascii().is_empty());
@@ -164,25 +165,59 @@ fn judge(row: &Row, below: &[Row], options: &Options) -> Verdict {
     let numeric: Vec<usize> = (0..row.fields.len())
         .filter(|&column| !row.fields[column].trim_ascii().is_empty() && has_numbers(below, column))
         .collect();
-    let is_tsv = row.text.contains(&b'\t') || row.fields.len() == 1;
 
     if all(row, is_column_word) && !is_like_next {
         // A tree that holds only `key` and `value` must survive `scan` and `load`.
-        if below.is_empty() && is_tsv { Verdict::LikelyData } else { Verdict::Header }
+        if below.is_empty() && is_tsv(row) { Verdict::LikelyData } else { Verdict::Header }
     } else if numeric.iter().any(|&column| has_column_word(&row.fields[column])) {
         Verdict::Header
     } else if all(row, has_column_word) && !is_like_next && !below.is_empty() {
         Verdict::Unclear
     } else if !numeric.is_empty() {
-        let keys = || [row].into_iter().chain(below).map(|row| row.fields.get(0));
-        let is_sorted = keys().is_sorted() || keys().rev().is_sorted();
-        let is_like_scan = is_tsv && is_sorted && below.len() < CONVINCING_ROWS;
-        if is_like_scan { Verdict::LikelyData } else { Verdict::Unclear }
+        unclear_unless_like_scan(row, below)
     } else if fields().any(|field| field.iter().any(u8::is_ascii_digit)) && row.fields.len() <= 2 {
-        Verdict::Data
+        judge_mixed(row, below)
     } else {
         Verdict::LikelyData
     }
+}
+
+/// Judges a row in which some field looks like data. It may still be a header such as `sku,2023`,
+/// though never certainly.
+fn judge_mixed(row: &Row, below: &[Row]) -> Verdict {
+    let columns = || row.fields.iter().enumerate();
+    // Whether the field at the top of a column passes a test that the next one fails.
+    let stands_out = |test: fn(&[u8]) -> bool| {
+        let next = |column| below.first().and_then(|next| next.fields.get(column));
+        columns().any(|(column, field)| test(field) && !next(column).is_some_and(test))
+    };
+    let has_label = stands_out(has_column_word)
+        || columns().any(|(column, field)| is_name(field) && has_numbers(below, column));
+    let has_year_label = stands_out(has_year) && row.fields.iter().any(is_name);
+    if has_label && has_year_label && !below.is_empty() {
+        unclear_unless_like_scan(row, below)
+    } else if has_label || has_year_label || row.fields.iter().any(is_column_word) {
+        Verdict::LikelyData
+    } else {
+        Verdict::Data
+    }
+}
+
+fn unclear_unless_like_scan(row: &Row, below: &[Row]) -> Verdict {
+    let keys = || [row].into_iter().chain(below).map(|row| row.fields.get(0));
+    let is_sorted = keys().is_sorted() || keys().rev().is_sorted();
+    let is_like_scan = is_tsv(row) && is_sorted && below.len() < CONVINCING_ROWS;
+    if is_like_scan { Verdict::LikelyData } else { Verdict::Unclear }
+}
+
+fn is_tsv(row: &Row) -> bool {
+    row.text.contains(&b'\t') || row.fields.len() == 1
+}
+
+/// Whether `field` could name a period, as `2023`, `FY2023` and `31/12/2023` do.
+fn has_year(field: &[u8]) -> bool {
+    let is_year = |digits: &[u8]| matches!(digits, [b'1', b'9', _, _] | [b'2', b'0', _, _]);
+    field.len() <= 24 && field.split(|byte| !byte.is_ascii_digit()).any(is_year)
 }
 
 /// Whether `rows[at]` has no number in a column that is numbers from there down.

@@ -188,6 +188,33 @@ fn a_first_row_that_may_be_a_header_is_never_passed_over_or_loaded_in_silence() 
 }
 
 #[test]
+fn a_header_may_name_a_column_with_a_year_or_a_number() {
+    let below = "\npear,12\naçaí,7\nfig,30\n";
+    for header in ["sku,2023", "Product name,2023-01", "sku,31/12/2023", "sku,2023 sales"] {
+        let text = format!("{header}{below}");
+        stops("f.csv", &text, 1, "--header or --no-header");
+        stops("-", text.replace(',', "\t"), 1, "--header or --no-header");
+        gives("f.csv --header", &text, FRUIT);
+        assert_eq!(load("f.csv --no-header", &text).unwrap().0.len(), 4);
+    }
+    stops("- --value-format u64", format!("sku,2023{below}"), 1, "--header or");
+    stops("- --key 1 --value 3", "sku,2022,2023\npear,1,2\nfig,3,4\n", 1, "--header or");
+    stops("-", "artikel,2023\n1001,12\n1002,7\n", 1, "--header or");
+    stops("-", "sku,FY2023\npear,good\nfig,poor\n", 1, "--header or");
+
+    let notes = |text: &str| load("-", text).unwrap().1;
+    for header in ["artikel,2023", "sku,1", "sku,% sold"] {
+        assert!(notes(&format!("{header}{below}")).contains("pass --header"), "{header}");
+    }
+    for text in ["sku,2023\n", "sku,Q1\npear,good\n", "title,2023\nAlien,1979\nHeat,1995\n"] {
+        assert!(notes(text).contains("pass --header"), "{text}");
+    }
+    for text in ["Alien,1979\nHeat,1995\n", "/usr\t2048\n/usr/bin\t12\n", below] {
+        assert_eq!(notes(text), "", "{text}");
+    }
+}
+
+#[test]
 fn what_stands_above_a_table_is_skipped_only_if_it_cannot_be_data() {
     let bare = "Fruit stock\npear\t12\naçaí\t7\nfig\t30\n";
     stops("-", bare, 1, "--skip 1");
