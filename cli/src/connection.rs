@@ -72,7 +72,8 @@ impl Connection {
         }
         builder.connect(&self.url).map_err(|error| match error {
             farleaf::Error::Unavailable { .. } => Failure::from(error).and(format!(
-                "is a memory-server running at {}? --url or FARLEAF_URL names another cluster",
+                "is a memory-server running at {}? --url or FARLEAF_URL names another cluster, and \
+                 `farleaf doctor` checks each step",
                 self.url
             )),
             _ => error.into(),

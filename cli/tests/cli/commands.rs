@@ -130,7 +130,9 @@ fn bad_usage_is_2_and_a_failed_cluster_is_3() {
     site.run("load .").fails(2, "directory");
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = silent.local_addr().unwrap().to_string();
-    site.run(&format!("count --timeout 300ms --url farleaf://{address}")).fails(3, &address);
+    site.run(&format!("count --timeout 300ms --url farleaf://{address}"))
+        .fails(3, &address)
+        .fails(3, "farleaf doctor");
 }
 
 #[test]
