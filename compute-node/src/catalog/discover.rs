@@ -91,10 +91,12 @@ async fn ask_all(cluster: &Arc<Cluster>, asked: &mut String) -> Result<Vec<Answe
         answers.iter().find(|answer| answer.server.node == NodeId(0))
     else {
         if silence.is_empty() {
-            silence.push(
+            let why = if answers.is_empty() {
+                "memcached lists no server of this cluster; start one, or check the cluster's name"
+            } else {
                 "it holds the catalog, and is not among the servers that the URL leads to"
-                    .to_owned(),
-            );
+            };
+            silence.push(why.to_owned());
         }
         silence.sort();
         return Err(unavailable(NodeId(0), silence.join("; ")));

@@ -104,7 +104,7 @@ impl Publisher {
 
     fn report(&mut self, outcome: Result<(), Unlisted>) {
         match (&outcome, self.failing) {
-            (Ok(()), true) => tracing::info!("listed in memcached again"),
+            (Ok(()), true) => tracing::info!("now listed in memcached"),
             (Err(Unlisted::Memcached(why) | Unlisted::Rival(why)), false) => {
                 tracing::warn!(
                     "not listed in memcached, and trying again every {REPUBLISH_INTERVAL:?}: {why}"
