@@ -1,5 +1,6 @@
 //! The tables that are measured in this process, where every contender runs the same loop.
 
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use farleaf::{Client, Tree};
@@ -84,7 +85,7 @@ impl Loaded {
 fn run(task: &mut impl Task, steps: u64) -> Result<u64> {
     let mut ops = 0;
     for _ in 0..steps {
-        match task.step().now_or_never() {
+        match pin!(task.step()).now_or_never() {
             Some(Ok(done)) if done.wrong == 0 => ops += done.ops,
             Some(Err(Halt::Finished)) => break,
             other => return Err(format!("an operation went wrong: {other:?}").into()),

@@ -21,6 +21,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use farleaf_common::ids::FarAddr;
 use farleaf_common::probe::{Mark, mark};
+use smallvec::{SmallVec, smallvec};
 
 use crate::format::inner::{Hint, Inner};
 use crate::format::kernels::{Cpu, mix, prefetch};
@@ -89,7 +90,7 @@ impl Caches {
         pointer
             .store(new.map_or(Shared::null(), |new| Owned::new(new).into_shared(guard)), Release);
 
-        let mut doomed = vec![old];
+        let mut doomed: SmallVec<[_; 4]> = smallvec![old];
         while let Some(pointer) = doomed.pop() {
             // SAFETY: it was reachable under `guard` until the store above.
             let Some(node) = (unsafe { pointer.as_ref() }) else { continue };

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::bucket::{self, Bucket, Entry};
 use super::node::{self, NodeRef, Seal, State};
 use super::record::RecordRef;
-use super::shape::{Key, MAX_BUCKETS, MAX_SLOTS, Shape};
+use super::shape::{Key, MAX_BUCKETS, MAX_SLOTS, Shape, WORD};
 use super::{bits, set_word, word};
 use crate::Bytes;
 
@@ -240,11 +240,14 @@ fn lay_out_buckets(shape: &Shape, frame: &Frame, entries: &[Entry<'_>], image: &
     let (mut lens, mut spilled) = ([0; MAX_BUCKETS], [false; MAX_BUCKETS]);
     let mut homeless = SmallVec::<[&Entry<'_>; MAX_SLOTS]>::new();
     for entry in entries {
-        let home = entry.home(shape);
-        if lens[home] < shape.bucket_capacity() {
-            bucket::fill(shape, image, (home, lens[home]), entry);
-            lens[home] += 1;
-        } else {
+        let homeless_from = match *entry {
+            Entry::Inline { key, value } if (key.len(), value.len()) == (WORD, WORD) => {
+                let entry = Entry::Inline { key: &key[..WORD], value: &value[..WORD] };
+                settle_at_home(shape, &entry, &mut lens, image)
+            }
+            _ => settle_at_home(shape, entry, &mut lens, image),
+        };
+        if let Some(home) = homeless_from {
             spilled[home] = true;
             homeless.push(entry);
         }
@@ -263,6 +266,23 @@ fn lay_out_buckets(shape: &Shape, frame: &Frame, entries: &[Entry<'_>], image: &
         let flags = ((1 << lens[index]) - 1, spilled[index]);
         bucket::commit(shape, image, index, frame.seal, flags);
     }
+}
+
+/// Adds `entry` to its home bucket, or returns which that is if it is full.
+#[inline(always)]
+fn settle_at_home(
+    shape: &Shape,
+    entry: &Entry<'_>,
+    lens: &mut [usize; MAX_BUCKETS],
+    image: &mut [u8],
+) -> Option<usize> {
+    let home = entry.home(shape);
+    if lens[home] >= shape.bucket_capacity() {
+        return Some(home);
+    }
+    bucket::fill(shape, image, (home, lens[home]), entry);
+    lens[home] += 1;
+    None
 }
 
 #[cfg(test)]

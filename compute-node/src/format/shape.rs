@@ -3,7 +3,7 @@
 use farleaf_common::block::MAX_NODE_BYTES;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::kernels::Cpu;
+use super::kernels::{Cpu, NARROW_BUCKET_BYTES};
 use super::{bucket, leaf};
 use crate::{Error, MAX_KEY_BYTES, MAX_VALUE_BYTES, Result};
 
@@ -12,6 +12,9 @@ pub(crate) const MIN_SLOT_BYTES: usize = 16;
 pub(crate) const MAX_SLOT_BYTES: usize = 128;
 pub(crate) const MAX_SLOTS: usize = 14;
 pub(crate) const MAX_BUCKETS: usize = 4;
+pub(crate) const NARROW_LEAF_BYTES: usize = leaf::HEADER_BYTES + MAX_BUCKETS * NARROW_BUCKET_BYTES;
+/// Keys and values of this length, as integers are, get code of their own on the hot paths.
+pub(crate) const WORD: usize = 8;
 pub(crate) const FINGERPRINT_BITS: u32 = 15;
 
 /// The low bits of a key's hash. Its own lowest bits choose the key's home bucket.

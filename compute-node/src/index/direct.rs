@@ -4,6 +4,8 @@
 //! of [`format`](crate::format). Whatever is out of the ordinary they give up on, having changed
 //! nothing, and the caller goes on to the async form.
 
+use std::pin::pin;
+
 use futures_util::FutureExt;
 
 use super::Index;
@@ -18,16 +20,13 @@ use crate::format::kernels::NARROW_BUCKET_BYTES;
 use crate::format::leaf::{Berth, Leaf};
 use crate::format::node::Route;
 use crate::format::page::Page;
-use crate::format::shape::{Key, Shape};
+use crate::format::shape::{Key, NARROW_LEAF_BYTES, Shape, WORD};
 use crate::lock::DirectGuard;
 use crate::{Bytes, Result};
 
-/// Keys and values of this length, as integers are, get code of their own.
-const WORD: usize = 8;
-
-/// A narrow bucket, and some slack so that a fixed-length copy may start anywhere in it.
+/// Room on the stack for part of a narrow leaf.
 #[repr(align(64))]
-struct Scratch([u8; NARROW_BUCKET_BYTES + 64]);
+struct Scratch<const BYTES: usize>([u8; BYTES]);
 
 /// A get whose home bucket is on its way to the CPU.
 #[derive(Clone, Copy)]
@@ -129,7 +128,8 @@ impl Index {
     fn read_home(&self, shape: &Shape, get: Aimed<'_>, tally: &Tally) -> Option<Option<Bytes>> {
         let (mut scratch, mut page);
         let image = if shape.is_narrow() {
-            scratch = Scratch([0; _]);
+            // The slack lets a fixed-length copy start anywhere in the bucket.
+            scratch = Scratch([0; NARROW_BUCKET_BYTES + 64]);
             &mut scratch.0[..]
         } else {
             page = Page::new();
@@ -153,9 +153,11 @@ impl Index {
         key: Key<'_>,
         home: &[u8],
     ) -> Option<Option<Bytes>> {
+        // The key has most likely spilled.
+        self.cluster.prefetch(route.addr, self.shape.leaf_bytes());
         let mut page = Page::new();
         page[self.shape.bucket_span(key.home)].copy_from_slice(home);
-        self.look_further(route, key, &mut page).now_or_never()?
+        pin!(self.look_further(route, key, &mut page)).now_or_never()?
     }
 
     /// Puts an entry that fits in a slot, in a leaf that has room and that nobody else is after.
@@ -191,10 +193,17 @@ impl Index {
             shape.cpu,
             key,
             #[inline(always)]
-            || (shape.key(key), self.cluster.tallies.mine(), Page::new()),
+            || (shape.key(key), self.cluster.tallies.mine()),
         );
-        let Some((route, (key, tally, mut page))) = routed else { return Ok(false) };
-        let image = &mut page[..shape.leaf_bytes()];
+        let Some((route, (key, tally))) = routed else { return Ok(false) };
+        let (mut scratch, mut page);
+        let image = if shape.is_narrow() {
+            scratch = Scratch([0; NARROW_LEAF_BYTES]);
+            &mut scratch.0[..]
+        } else {
+            page = Page::new();
+            &mut page[..shape.leaf_bytes()]
+        };
         if let Some(direct) = self.cluster.direct(route.addr.region(), tally)
             && let Some(guard) =
                 DirectGuard::lock(direct, route.addr, shape.bucket_span(key.home), image)
