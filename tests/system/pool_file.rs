@@ -21,33 +21,39 @@ pub fn pool_path() -> (TempDir, String) {
 
 #[test]
 fn blocks_and_numbers_outlive_the_server() {
-    let on_disk = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let (in_memory, path) = pool_path();
-    let disk_path = on_disk.path().join("pool");
-    for flags in
-        [&["--pool", &path][..], &["--pool", disk_path.to_str().unwrap(), "--fabric", "shm"]]
-    {
-        let mut server = ServerProcess::start(flags);
-        let mut raw = RawSession::open(&server.url());
-        for round in 1..=4 {
-            let block = raw.allocate(64);
-            raw.write(block.offset + 8, &[round; 56]).unwrap();
-            if round % 2 == 0 {
-                server.terminate()
-            } else {
-                server.process.kill()
-            }
-            server.restart();
-            let before = std::mem::replace(&mut raw, RawSession::open(&server.url()));
-            assert!(raw.id() > before.id());
-            assert_eq!(raw.connection.server.pool, before.connection.server.pool);
-            assert_eq!(raw.connection.server.used_bytes, (u64::from(round) * 2 - 1) * 64);
-            assert_eq!(raw.read(block.offset + 8, 56), [round; 56]);
-            assert!(raw.allocate(64).incarnation > block.incarnation);
+    let (directory, _) = pool_path();
+    assert_outlives_restarts(&directory, &[]);
+}
+
+#[test]
+fn a_pool_on_disk_outlives_the_server() {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    assert_outlives_restarts(&directory, &["--fabric", "shm"]);
+}
+
+/// Keeps a pool in the empty `directory`, and ends its server by each signal in turn.
+fn assert_outlives_restarts(directory: &TempDir, flags: &[&str]) {
+    let path = directory.path().join("pool");
+    let mut server = ServerProcess::start(&[&["--pool", path.to_str().unwrap()], flags].concat());
+    let mut raw = RawSession::open(&server.url());
+    for round in 1..=4 {
+        let block = raw.allocate(64);
+        raw.write(block.offset + 8, &[round; 56]).unwrap();
+        if round % 2 == 0 {
+            server.terminate()
+        } else {
+            server.process.kill()
         }
-        assert_eq!(fs::metadata(flags[1]).unwrap().permissions().mode() & 0o777, 0o600);
+        server.restart();
+        let before = std::mem::replace(&mut raw, RawSession::open(&server.url()));
+        assert!(raw.id() > before.id());
+        assert_eq!(raw.connection.server.pool, before.connection.server.pool);
+        assert_eq!(raw.connection.server.used_bytes, (u64::from(round) * 2 - 1) * 64);
+        assert_eq!(raw.read(block.offset + 8, 56), [round; 56]);
+        assert!(raw.allocate(64).incarnation > block.incarnation);
     }
-    assert_eq!(fs::read_dir(&in_memory).unwrap().count(), 1);
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(fs::read_dir(directory).unwrap().count(), 1);
 }
 
 #[test]
