@@ -56,10 +56,10 @@ fn run(args: Args, console: Console) -> Result<bool, Failure> {
         // No process takes its memory away until all have disconnected.
         node.barrier().map(|()| all_right)
     });
-    if let Err(failure) = &outcome {
-        meeting.give_up(failure);
-    }
-    outcome
+    outcome.map_err(|failure| {
+        let others = meeting.give_up(&failure);
+        failure.beside(&others)
+    })
 }
 
 fn meet(

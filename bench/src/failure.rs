@@ -18,6 +18,13 @@ impl Failure {
         Self::Cluster(cause.to_string())
     }
 
+    /// Adds why other processes left, a line each, if their leaving may have caused this.
+    pub fn beside(self, others: &[Self]) -> Self {
+        let Self::Cluster(own) = &self else { return self };
+        let others = others.iter().filter(|other| **other != self).map(Self::to_string);
+        Self::Cluster([own.clone()].into_iter().chain(others).collect::<Vec<_>>().join("\n"))
+    }
+
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Wrong(_) => 1,

@@ -262,8 +262,16 @@ impl Meeting for Memcached {
         (0..self.tokens.len()).map(|node| self.hear(node)).collect()
     }
 
-    fn give_up(&mut self, why: &Failure) {
-        let _ = self.board.set(&self.key(self.node, "gave-up"), &why.to_string(), NOTICE_SECONDS);
+    fn give_up(&mut self, why: &Failure) -> Vec<Failure> {
+        let key = |node| self.key(node, "gave-up");
+        if self.board.set(&key(self.node), &why.to_string(), NOTICE_SECONDS).is_err() {
+            return Vec::new();
+        }
+        (0..self.tokens.len())
+            .filter(|&node| node != self.node)
+            .map_while(|node| Some((node, self.board.get(&key(node)).ok()?)))
+            .filter_map(|(node, why)| Some(relayed(node, &why?)))
+            .collect()
     }
 }
 

@@ -18,8 +18,9 @@ pub(crate) trait Meeting {
     /// A barrier at which each process says something, and hears what all said, in node order.
     fn exchange(&mut self, message: Value) -> Result<Vec<Value>, Failure>;
 
-    /// Tells the others why this process is leaving early.
-    fn give_up(&mut self, why: &Failure);
+    /// Tells the others why this process is leaving early, and returns the reasons of those that
+    /// have left too. They took their memory with them, so the first cause may be one of theirs.
+    fn give_up(&mut self, why: &Failure) -> Vec<Failure>;
 
     /// A barrier at which only node 0 says something.
     fn broadcast(&mut self, message: Value) -> Result<Value, Failure> {

@@ -106,7 +106,7 @@ impl Meeting for Parent {
         Ok(all)
     }
 
-    fn give_up(&mut self, _: &Failure) {
+    fn give_up(&mut self, _: &Failure) -> Vec<Failure> {
         self.children.iter_mut().for_each(|child| child.stdin = None);
         let deadline = Instant::now() + GRACE;
         for mut child in self.children.drain(..) {
@@ -116,6 +116,13 @@ impl Meeting for Parent {
             let _ = child.kill();
             let _ = child.wait();
         }
+        // A child that was only told to leave says that it was interrupted.
+        let told = Failure::Interrupted.to_string();
+        let reasons = self.lines.drain(..).zip(1..).filter_map(|(lines, node)| {
+            let last = lines.0.iter().last()?;
+            last["gave_up"].as_str().filter(|why| *why != told).map(|why| relayed(node, why))
+        });
+        reasons.collect()
     }
 }
 
@@ -154,7 +161,8 @@ impl Meeting for Child {
         serde_json::from_value(self.lines.next(0, self.patience)?).map_err(Failure::cluster)
     }
 
-    fn give_up(&mut self, why: &Failure) {
+    fn give_up(&mut self, why: &Failure) -> Vec<Failure> {
         Self::say(&json!({ "gave_up": why.to_string() }));
+        Vec::new()
     }
 }

@@ -131,7 +131,10 @@ fn wrong_arguments_get_a_usage_error() {
 
 #[test]
 fn a_pool_that_is_too_small_ends_the_run() {
-    start("2 50 1 --size 4MiB").wait().failed(3, "full");
+    // Any process may be the first to find no room, and the others then see only that it has gone.
+    for nodes in [2, 3].repeat(5) {
+        start(&format!("{nodes} 50 1 --size 4MiB")).wait().failed(3, "full");
+    }
 }
 
 #[test]
