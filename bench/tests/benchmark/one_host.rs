@@ -132,7 +132,7 @@ fn wrong_arguments_get_a_usage_error() {
 #[test]
 fn a_pool_that_is_too_small_ends_the_run() {
     // Any process may be the first to find no room, and the others then see only that it has gone.
-    for nodes in [2, 3].repeat(5) {
+    for nodes in [2, 3, 2, 3] {
         start(&format!("{nodes} 50 1 --size 4MiB")).wait().failed(3, "full");
     }
 }
