@@ -11,7 +11,7 @@ use super::Catalog;
 use super::discover::{Answer, ask, two_claims, two_clusters};
 use crate::cluster::CATALOG_REGION;
 use crate::cluster::op::Op;
-use crate::cluster::region::{Member, Region, connect_error};
+use crate::cluster::region::{Member, Region, client_closed, connect_error};
 use crate::cluster::session::{Root, Session, unavailable};
 use crate::format::keys::KeyRange;
 use crate::index::write::{Change, Outcome};
@@ -125,6 +125,10 @@ impl Catalog {
     async fn admit(&self, answer: &Answer) -> Result<()> {
         let server = &answer.server;
         let (mut op, _busy) = (Op::new(&self.cluster), self.cluster.busy());
+        // Closing waits only for the work that was busy before it began.
+        if self.cluster.is_closing() {
+            return Err(client_closed());
+        }
         if self.region_of(server).is_none() {
             self.vet(answer).await?;
         }

@@ -216,6 +216,6 @@ impl Cluster {
     }
 }
 
-fn client_closed() -> Error {
+pub(crate) fn client_closed() -> Error {
     Error::invalid("the client has been closed")
 }
