@@ -7,6 +7,8 @@ mod audit;
 mod campaign;
 mod cancel;
 #[cfg(test)]
+mod closing;
+#[cfg(test)]
 #[path = "../conformance/mod.rs"]
 mod conformance;
 #[cfg(test)]

@@ -124,11 +124,8 @@ impl Catalog {
 
     async fn admit(&self, answer: &Answer) -> Result<()> {
         let server = &answer.server;
-        let (mut op, _busy) = (Op::new(&self.cluster), self.cluster.busy());
-        // Closing waits only for the work that was busy before it began.
-        if self.cluster.is_closing() {
-            return Err(client_closed());
-        }
+        let _busy = self.cluster.busy_unless_closing().ok_or_else(client_closed)?;
+        let mut op = Op::new(&self.cluster);
         if self.region_of(server).is_none() {
             self.vet(answer).await?;
         }

@@ -169,9 +169,15 @@ impl Cluster {
     }
 
     /// Makes [`leave`](Self::leave) wait until the result is dropped.
-    pub fn busy(self: &Arc<Self>) -> Busy {
+    fn busy(self: &Arc<Self>) -> Busy {
         self.tasks.fetch_add(1, SeqCst);
         Busy(self.clone())
+    }
+
+    /// For work that takes locks and that nobody has asked for. Begun once [`close`](Self::close)
+    /// has stopped waiting, it would lose its session half-way and leave a lock to be taken over.
+    pub fn busy_unless_closing(self: &Arc<Self>) -> Option<Busy> {
+        Some(self.busy()).filter(|_| !self.is_closing())
     }
 
     pub fn is_closing(&self) -> bool {

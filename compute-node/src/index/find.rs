@@ -57,7 +57,9 @@ impl Index {
                 Seen::Gone if !follows(Rule::HintsMayDangle) => return Err(Fault::Again),
                 Seen::Gone => {
                     mark(Mark::DanglingHint);
-                    self.drop_hint(op, level, &range.low, at).await;
+                    if let Some(_busy) = self.cluster.busy_unless_closing() {
+                        self.drop_hint(op, level, &range.low, at).await;
+                    }
                     below = Some(range.low);
                 }
             }
@@ -81,7 +83,9 @@ impl Index {
         seek: Seek<'_>,
     ) -> Attempt<Node> {
         while let (Some(high), Some(link)) = (&node.range.high, node.link()) {
-            if expected_high.as_ref().is_none_or(|expected| high < expected) {
+            if expected_high.as_ref().is_none_or(|expected| high < expected)
+                && let Some(_busy) = self.cluster.busy_unless_closing()
+            {
                 mark(Mark::HintRepaired);
                 self.add_hint(op, node.level, high.clone(), link).await;
             }
