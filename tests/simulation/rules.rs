@@ -13,11 +13,13 @@ pub fn parse(name: &str) -> Result<Rule, String> {
 /// hint is dropped is still reached by its link, and the next search puts the hint back.
 const ONLY_FOR_SPEED: [Rule; 1] = [Rule::DropOnlyMatchingHint];
 
-/// Where to look first for the rules that take thousands of seeds. If the source has changed what
+/// Where to look first for the rules that take the most seeds. If the source has changed what
 /// a seed does, the search only takes longer, and prints the seed to put here.
-const CAUGHT_BEFORE: [(Rule, u64); 4] = [
+const CAUGHT_BEFORE: [(Rule, u64); 6] = [
+    (Rule::PublishInBuildingSession, 704),
+    (Rule::DamageOnlyUnderLiveLock, 859),
     (Rule::EqualStamps, 1042),
-    (Rule::ResolveUnderBothLocks, 2519),
+    (Rule::ResolveUnderBothLocks, 4230),
     (Rule::OneWriteOfKeyInBatch, 7977),
     (Rule::TreeCreatedOnce, 4118),
 ];
