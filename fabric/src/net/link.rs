@@ -95,10 +95,16 @@ impl Control for Link {
         if self.is_open() {
             let _ = self.outgoing.send((ToServer::Request(request), Some(answer)));
         }
-        let session = self.session.clone();
+        let (session, mut connected) = (self.session.clone(), self.connected.clone());
         // Tokio's budget would otherwise stall a blocking call that is made from inside a task.
         Box::pin(unconstrained(async move {
-            reply.await.map_err(|_| {
+            // A request that is sent just as the task ends stays in the queue, and is never dropped.
+            let reply = tokio::select! {
+                biased;
+                reply = reply => reply.ok(),
+                _ = connected.changed() => None,
+            };
+            reply.ok_or_else(|| {
                 let why = session.ended.get().map_or("the control connection was lost", |why| why);
                 SessionEnded(why.to_owned())
             })
@@ -183,3 +189,38 @@ async fn write_requests(
 
 /// Most of a lease can pass without this thread being scheduled, and the session still lives.
 const HEARTBEATS_PER_LEASE: u32 = 8;
+
+#[cfg(test)]
+mod tests {
+    use std::task::{Context, Poll, Waker};
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn a_call_that_races_the_end_of_the_connection_fails_and_does_not_hang() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let _inside = runtime.enter();
+        for round in 0..10_000 {
+            let (ours, theirs) = tokio::io::duplex(64);
+            let link = Link::start(ours, None, Duration::from_secs(60));
+            let replies = thread::scope(|scope| {
+                let (started, has_started) = std::sync::mpsc::channel();
+                let link = &link;
+                let caller = scope.spawn(move || {
+                    started.send(()).unwrap();
+                    let calls = (0..1000).take_while(|_| link.is_open());
+                    Vec::from_iter(calls.map(|_| link.call(Request::AbortSweep)))
+                });
+                has_started.recv().unwrap();
+                drop(theirs);
+                let _ = runtime.block_on(link.connected.clone().changed());
+                caller.join().unwrap()
+            });
+            for mut reply in replies {
+                let polled = reply.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+                assert!(matches!(polled, Poll::Ready(Err(_))), "round {round}");
+            }
+        }
+    }
+}
