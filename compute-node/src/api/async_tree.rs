@@ -14,6 +14,7 @@ use super::{AsyncScan, KeyBounds, Mismatch, OpenTree, Tree};
 use crate::cluster::op::{Cancel, Fault, Op};
 use crate::format::keys::KeyRange;
 use crate::index::Index;
+use crate::index::get::Answer;
 use crate::index::write::{Change, Outcome};
 use crate::{Bytes, CheckReport, Error, Result};
 
@@ -35,6 +36,12 @@ where
     Detached::on(&index.cluster, index, task)
 }
 
+/// A plain function, so that it is compiled here and not again in each crate that awaits a get.
+#[inline(never)]
+fn get_at_once(index: &Index, key: &[u8], spare: &mut Vec<u8>) -> Answer {
+    index.get_now(key, spare, Some, |_| None)
+}
+
 impl AsyncTree {
     /// See [`Tree::get`].
     pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Bytes>> {
@@ -49,7 +56,7 @@ impl AsyncTree {
 
     async fn get_bytes(&self, key: &[u8], spare: &mut Vec<u8>) -> Result<Option<Bytes>> {
         let index = self.0.index().await?;
-        if let Some(value) = index.get_now(key, spare, Some, |_| None) {
+        if let Some(value) = get_at_once(index, key, spare) {
             return Ok(value);
         }
         index.shape.admit(key, &[])?;

@@ -208,10 +208,10 @@ impl<P: Port> LockedLeaf<P> {
                 Then::Unlock,
                 #[inline(always)]
                 |guard, writes| {
-                    if may_yield && is_once && guard.has_waiters() {
+                    if P::WAITS && may_yield && is_once && guard.has_waiters() {
                         let editor = Editor { shape, seal, image, writes: (&mut *writes, base) };
                         let group: &mut Group = group.insert(Group::default());
-                        group.plan(guard, (route, only), |other| other == key.bytes, editor);
+                        group.plan(guard, (route, only), &|other| other == key.bytes, editor);
                     }
                     if group.as_ref().is_none_or(|group| group.keys.is_empty()) {
                         specialised(
@@ -224,10 +224,15 @@ impl<P: Port> LockedLeaf<P> {
                             },
                         );
                     }
-                    if guard.has_waiters() {
+                    if P::WAITS && guard.has_waiters() {
                         let editor = Editor { shape, seal, image, writes: (writes, base) };
                         let is_wanted = |other: &[u8]| other != key.bytes || !is_once;
-                        group.get_or_insert_default().plan(guard, (route, only), is_wanted, editor);
+                        group.get_or_insert_default().plan(
+                            guard,
+                            (route, only),
+                            &is_wanted,
+                            editor,
+                        );
                     }
                 },
             )
@@ -276,7 +281,7 @@ impl Group {
         &mut self,
         guard: &Guard<P>,
         (route, only): (Route, Option<usize>),
-        is_wanted: impl Fn(&[u8]) -> bool,
+        is_wanted: &dyn Fn(&[u8]) -> bool,
         mut editor: Editor<'_, impl WriteList>,
     ) {
         let keys = &mut self.keys;

@@ -15,7 +15,7 @@ mod damage;
 mod destroy;
 mod edits;
 mod find;
-mod get;
+pub mod get;
 mod get_many;
 mod hints;
 pub(crate) mod ledger;

@@ -114,9 +114,13 @@ impl Cpu {
     }
 
     /// Runs `body`. If that is inlined, it is compiled once for each level, with that level's
-    /// instructions, and with the kernels that it calls inlined too.
+    /// instructions, and with the kernels that it calls inlined too. A debug build has one copy
+    /// that calls them, since the three would take a third of its time to compile.
     #[inline(always)]
     pub fn enable<T>(self, body: impl FnOnce(Self) -> T) -> T {
+        if cfg!(debug_assertions) {
+            return body(self);
+        }
         match self.0 {
             Level::Portable => body(Self(Level::Portable)),
             // SAFETY: the CPU has this level.
