@@ -1,15 +1,16 @@
 //! An operation's deadline, and what it does between one attempt and the next.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use farleaf_common::ids::{RegionId, SessionId};
 use futures_util::future::{BoxFuture, Either, select};
+use pin_project_lite::pin_project;
 
 use super::Cluster;
 use super::blocks::Placement;
@@ -196,19 +197,8 @@ impl Op {
     }
 
     /// Waits for `future`, which must be safe to drop, for as long as the operation is wanted.
-    pub async fn while_wanted<T>(
-        &self,
-        cluster: &Cluster,
-        future: impl Future<Output = T>,
-    ) -> Result<T> {
-        let mut future = pin!(future);
-        poll_fn(|cx| match future.as_mut().poll(cx) {
-            Poll::Pending => {
-                self.check_wanted(cluster).map_or_else(|e| Err(e).into(), |()| Poll::Pending)
-            }
-            ready => ready.map(Ok),
-        })
-        .await
+    pub fn while_wanted<'a, F>(&'a self, cluster: &'a Cluster, future: F) -> WhileWanted<'a, F> {
+        WhileWanted { op: self, cluster, future }
     }
 
     /// As [`while_wanted`](Self::while_wanted), and gives `None` if the deadline comes first.
@@ -291,6 +281,28 @@ impl Op {
             return Err(error);
         }
         self.while_wanted(cluster, cluster.host.sleep(pause)).await
+    }
+}
+
+pin_project! {
+    /// The future of [`Op::while_wanted`]. That of an `async fn` would hold its argument twice.
+    pub(crate) struct WhileWanted<'a, F> {
+        op: &'a Op,
+        cluster: &'a Cluster,
+        #[pin]
+        future: F,
+    }
+}
+
+impl<F: Future> Future for WhileWanted<'_, F> {
+    type Output = Result<F::Output>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        match this.future.poll(cx) {
+            Poll::Pending => this.op.check_wanted(this.cluster).map(|()| Poll::Pending)?,
+            ready => ready.map(Ok),
+        }
     }
 }
 

@@ -287,7 +287,7 @@ impl Index {
             if !home.has_seal(route.seal) {
                 return None;
             }
-            let sight = shape.specialised(
+            let sight = shape.specialised_either(
                 #[inline(always)]
                 |shape| Leaf { shape, ..leaf }.sight(route.seal, key, is_whole),
             );

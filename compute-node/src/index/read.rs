@@ -237,7 +237,7 @@ impl Index {
             Fence::Infinite => Some(None),
             Fence::Long(record) => {
                 mark(Mark::LongFence);
-                let fetched = self.fetch(port, vec![(record, Part::Key)]).await?;
+                let fetched = Box::pin(self.fetch(port, vec![(record, Part::Key)])).await?;
                 fetched.key(0).map(|key| Some(key.into()))
             }
         })

@@ -16,6 +16,7 @@ use crate::format::entry::{Entry, Form};
 use crate::format::keys::Seek;
 use crate::format::leaf::{Place, Sight};
 use crate::format::note::Note;
+use crate::format::page::Page;
 use crate::format::record::{Part, RecordRef};
 use crate::format::shape::Key;
 use crate::lock::{Guard, Then};
@@ -73,18 +74,20 @@ impl Index {
         while found.len() < keys.len() {
             if self.cache.route(keys[found.len()]).is_none() {
                 // What this brings into the cache often serves all the keys.
-                drop(self.find_parent(op, Seek::At(keys[found.len()]), 0).await);
+                drop(Box::pin(self.find_parent(op, Seek::At(keys[found.len()]), 0)).await);
             }
             let (mut runs, mut start) = (Vec::new(), found.len());
             while start < keys.len() && runs.len() < SIDE_BY_SIDE {
-                let leaf = self.cache.lead(Seek::At(keys[start]), 0).map(|(_, range)| range);
+                let has_more = start + 1 < keys.len();
+                let leaf = has_more.then(|| self.cache.lead(Seek::At(keys[start]), 0)).flatten();
                 let is_inside =
-                    |key: &&[u8]| leaf.as_ref().is_some_and(|it| !it.ends_before(Seek::At(key)));
+                    |key: &&[u8]| leaf.as_ref().is_some_and(|it| !it.1.ends_before(Seek::At(key)));
                 let end = start + keys[start..].partition_point(is_inside).max(1);
-                runs.push(self.revise_run(op.again(), (&keys[..end], start), need, decide));
+                runs.push((&keys[..end], start));
                 start = end;
             }
-            for (more, after) in join_all(runs).await {
+            let revise = |run| self.revise_run(op.again(), run, need, decide);
+            for (more, after) in join_all(runs.into_iter().map(revise)).await {
                 found.extend(more);
                 sequels.extend(after);
             }
@@ -161,7 +164,9 @@ impl Index {
         }
         guard.session().check_copies()?;
         if let Some((planned, mut blocks, is_sparse)) = self.plan(&guard, &node, &cases)? {
-            guard.write_ahead(&mut blocks).await?;
+            if guard.must_write_ahead(&blocks) {
+                Box::pin(guard.write_ahead(&mut blocks)).await?;
+            }
             let sent = guard.commit(&mut blocks, Then::Unlock, |guard, writes| {
                 planned.iter().for_each(|(at, bytes)| writes.push(guard.offset(*at), bytes));
             });
@@ -219,7 +224,7 @@ impl Index {
             let case = &mut cases[at];
             match record.has_key.then(|| fetched.key(index)) {
                 Some(Some(key)) if key != case.key.bytes => continue,
-                Some(None) => return self.damaged(guard).await,
+                Some(None) => return Box::pin(self.damaged(guard)).await,
                 _ => {}
             }
             let value = if part == Part::Key {
@@ -233,7 +238,7 @@ impl Index {
                 None if need == Need::Envelopes => {
                     guard.confirm().await.map(|()| Stored::default())?
                 }
-                None => return self.damaged(guard).await,
+                None => return Box::pin(self.damaged(guard)).await,
             };
             (case.old, case.stored) = (Some((place, Some(record))), Some(stored));
         }
@@ -249,7 +254,9 @@ impl Index {
         cases: &[Case<'_>],
     ) -> Attempt<Option<(Planned, Vec<Block>, bool)>> {
         let (shape, seal) = (self.shape_at(node.at.addr), self.route_to(node).seal);
-        let (mut blocks, image) = (Vec::new(), &mut node.page[..shape.leaf_bytes()].to_vec());
+        let (mut blocks, mut copy) = (Vec::new(), Page::new());
+        let image = &mut copy[..shape.leaf_bytes()];
+        image.copy_from_slice(&node.page[..shape.leaf_bytes()]);
         let mut editor = Editor { shape, seal, image, writes: Planned::new() };
         let (prefix, mut has_deleted) = (editor.leaf().bucket(0).prefix(), false);
         for &Case { key, old, ref revision, .. } in cases {

@@ -167,8 +167,7 @@ impl Index {
                     return Ok(Remains { error, ..self.sound_buckets(route, range, &page) });
                 }
             }
-            let next = parent.inner().hints().find(|hint| !seek.reaches(hint.separator));
-            range.high = next.map(|hint| hint.separator.into()).or(parent.range.high.clone());
+            range.high = parent.inner().next_separator(seek);
             break;
         }
         Ok(Remains { range, error, ..Remains::default() })

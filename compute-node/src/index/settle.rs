@@ -157,7 +157,7 @@ impl Index {
                 self.ledger()?.outwait(op, (ticket, birth), writer).await
             };
             let learnt = join_all(Vec::from_iter(blocked.keys().map(outwait))).await;
-            open = if op.is_late(&self.cluster) { Vec::new() } else { again };
+            open = if again.is_empty() || op.is_late(&self.cluster) { Vec::new() } else { again };
             for (((ticket, _), positions), verdict) in blocked.into_iter().zip(learnt) {
                 match verdict {
                     Ok(is_committed) => {

@@ -21,8 +21,9 @@ pub const MAX_TRANSACTION_KEYS: usize = 1024;
 /// The most bytes of values that one transaction may read and write.
 pub const MAX_TRANSACTION_BYTES: usize = 16 << 20;
 
-/// With this many transactions still to be cleared up after, a commit does that before it returns.
-const MAX_BACKLOG: usize = 512;
+/// With more transactions than this under way, each clears up after itself before it returns. The
+/// client is busy then, and handing the work to another thread would halve its rate.
+const MAX_BACKLOG: usize = 16;
 
 /// What a transaction has done with a key.
 #[derive(Clone, Default)]
@@ -147,7 +148,7 @@ impl Footprint {
     pub async fn commit(self, ledger: Arc<Ledger>, birth: Birth, cancel: Cancel) -> Result<bool> {
         let (cluster, op) = (&ledger.cluster, Op::unless(&ledger.cluster, &cancel));
         if self.keys <= 1 {
-            return self.commit_one(&op, birth).await;
+            return Box::pin(self.commit_one(&op, birth)).await;
         }
         let lease = ledger.lease().await?;
         let claim = (lease.ticket, birth);
@@ -237,7 +238,7 @@ async fn decide(ledger: &Arc<Ledger>, ticket: Ticket) -> Result<bool> {
     // The commit may still be on its way. Only a step under the same lock comes after it for sure.
     let found = match follows(Rule::DoubtSettledByAbort) {
         true => surely(&ledger.cluster, || ledger.step(ticket, Step::Abort)).await,
-        false => ledger.standing(&Op::new(&ledger.cluster), ticket).await,
+        false => Box::pin(ledger.standing(&Op::new(&ledger.cluster), ticket)).await,
     };
     match found {
         Ok(Standing::MovedOn) | Err(_) => Err(unknown),

@@ -159,6 +159,7 @@ impl Index {
         self.shape.admit(key, change.value.unwrap_or_default())?;
         let _busy = Busy::unless_closing(&*self.cluster)?;
         let (key, mut sequels) = (self.shape.key(key), Vec::new());
+        self.cluster.caches.records.prefetch(key.hash);
         let (mut route, mut stale, mut misses) = (self.cache.route(key.bytes), None, 0);
         let outcome = loop {
             let attempt = async {

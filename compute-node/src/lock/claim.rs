@@ -40,7 +40,7 @@ impl<P: Port> Guard<P> {
     pub async fn lock(port: P, op: &Op, addr: FarAddr, image: &mut [u8]) -> Attempt<Self> {
         let mut claim = Claim::new(port, addr)?;
         if !claim.try_turn() {
-            claim.wait_turn(op, None).await?;
+            Box::pin(claim.wait_turn(op, None)).await?;
         }
         if let Some(holder) = claim.try_lock(op, 0, 0, image).await? {
             Box::pin(claim.contend(op, holder, 0, image, |_| true)).await?;
