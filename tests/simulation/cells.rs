@@ -8,6 +8,7 @@ use farleaf::{AsyncClient, AsyncTransaction, AsyncTree, Bytes, Error, TimeToLive
 use farleaf_tests::history::serial::{self, CELLS, Event, Lifetime, Read, Write};
 use fastrand::Rng;
 use futures_util::TryStreamExt;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use crate::faults::Call;
@@ -207,15 +208,8 @@ impl Cells<'_> {
                     event.reads.push((cell, presence(was)))
                 });
             }
-            1 | 2 if self.run.cells.additions.load(Relaxed) < 60 => {
-                let (tree, key) = self.at(COUNTER);
-                let amount = 1 << self.run.cells.additions.fetch_add(1, Relaxed);
-                let pending = self.begin(&[], &[(COUNTER, Write::Add(amount))]);
-                pending.settle(Call::Allocates, tree.increment(key, amount).await, |event, sum| {
-                    let old =
-                        if sum == amount { Read::Absent } else { Read::Exactly(sum - amount) };
-                    event.reads.push((COUNTER, old));
-                });
+            1 | 2 if self.run.cells.additions.load(Relaxed) < 58 => {
+                join_all((0..pick(rng, &[1, 1, 1, 3])).map(|_| self.add())).await;
             }
             3 => {
                 let pending = self
@@ -257,6 +251,16 @@ impl Cells<'_> {
                 pending.settle(Call::Allocates, done, |_, ()| {});
             }
         }
+    }
+
+    async fn add(&self) {
+        let (tree, key) = self.at(COUNTER);
+        let amount = 1 << self.run.cells.additions.fetch_add(1, Relaxed);
+        let pending = self.begin(&[], &[(COUNTER, Write::Add(amount))]);
+        pending.settle(Call::Allocates, tree.increment(key, amount).await, |event, sum| {
+            let old = if sum == amount { Read::Absent } else { Read::Exactly(sum - amount) };
+            event.reads.push((COUNTER, old));
+        });
     }
 
     async fn transact(&self, rng: &mut Rng, mix: Mix) {

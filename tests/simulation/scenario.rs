@@ -206,6 +206,17 @@ impl Scenario {
         self.cancel_percent = self.cancel_percent.min(5);
         self.triggers[0] =
             pick(rng, &[Mark::ReadThroughIntent, Mark::IntentsPlaced, Mark::IntentsPlaced]);
+        if flavour == 1 && !self.faults.is_empty() && rng.bool() {
+            self.leave_commits_in_doubt(rng);
+        }
+    }
+
+    /// Commits whose links break, and whose last WRITE may land after their client has asked about them.
+    fn leave_commits_in_doubt(&mut self, rng: &mut Rng) {
+        (self.faults, self.triggers) = (vec![Fault::BrokenBatch; 8], [Mark::IntentsPlaced; 3]);
+        (self.servers, self.reach, self.geometry.lock_count) = (1, [QUEUED; 3], 1);
+        (self.chaos.stall, self.chaos.longest_stall_ns) = (0, pick(rng, &[60_000, 120_000]));
+        self.fault_per_mille = 5;
     }
 
     /// Replicated nodes, in one of six `flavours`. Without faults they still have planned changes.
