@@ -1,6 +1,8 @@
 //! Expiry times, counters, updates and wide deletes.
 
-use std::time::{Duration, SystemTime};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::{Duration, Instant, SystemTime};
 
 use farleaf::{Error, MAX_TIME_TO_LIVE, MAX_VALUE_BYTES, TimeToLive, TreeOptions};
 
@@ -142,4 +144,29 @@ fn wide_deletes_take_just_their_keys_read_no_value_and_give_the_leaves_back() {
     let report = tree.check().unwrap();
     assert!(report.ok() && report.leaves <= 4, "{report:?}");
     assert_eq!(client.gc().unwrap().blocks_freed, 0);
+}
+
+/// Run by `scripts/test cache`.
+#[test]
+#[ignore = "takes ten minutes"]
+fn a_cache_whose_unexpired_data_fills_half_the_pool_is_never_full() {
+    const POOL_BYTES: usize = 64 << 20;
+    let cluster = cluster(1, POOL_BYTES as u64);
+    let tree = patient_client(cluster.url()).open_tree("t").unwrap();
+    let (began, mut rng) = (Instant::now(), fastrand::Rng::with_seed(1));
+    let (mut unexpired, mut bytes, mut written) = (BinaryHeap::new(), 0, 0);
+    while began.elapsed().as_secs() < 600 {
+        while bytes >= POOL_BYTES / 2 {
+            let (Reverse::<Instant>(end), len) = unexpired.pop().unwrap();
+            std::thread::sleep(end.saturating_duration_since(Instant::now()));
+            bytes -= len;
+        }
+        let (key, len) = (format!("session/{:016x}", rng.u64(..)), rng.usize(200..2000));
+        let ttl = Duration::from_millis(rng.u64(1000..20_000));
+        tree.put_expiring(&key, vec![1; len], ttl).unwrap();
+        unexpired.push((Reverse(Instant::now() + ttl), key.len() + len));
+        (bytes, written) = (bytes + key.len() + len, written + key.len() + len);
+    }
+    println!("it wrote {} times the pool", written / POOL_BYTES);
+    assert!(written > 10 * POOL_BYTES && tree.check().unwrap().ok());
 }

@@ -31,6 +31,7 @@ fn lose_servers(copies: usize, rounds: usize) {
         let (role, is_killed) =
             ([Role::Primary, Role::Primary, Role::Mirror][round % 3], round % 2 == 0);
         let victim = node.find(role);
+        let (other, epoch) = ((victim + 1) % copies, node.0[victim].metric("view_epoch"));
         let seen = witness.watch(|witness| {
             let process = &mut node.0[victim].process;
             if is_killed {
@@ -38,6 +39,8 @@ fn lose_servers(copies: usize, rounds: usize) {
             } else {
                 process.freeze()
             }
+            // A NIC serves a stopped server's memory, so writes alone show no failover.
+            eventually("the view changes", || node.0[other].metric("view_epoch") > epoch);
             witness.await_writes();
             if is_killed {
                 node.0[victim].restart()
