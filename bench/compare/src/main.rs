@@ -19,6 +19,7 @@ mod redis;
 mod row;
 mod shm;
 mod tcp;
+mod transactions;
 mod turns;
 mod values;
 
@@ -78,6 +79,10 @@ enum Group {
     Tcp,
     /// Longer entries on TCP, against GET and SET on Redis and Valkey
     TcpValues,
+    /// Transactions on TCP, against Redis's WATCH, MULTI and EXEC
+    Transfers,
+    /// Gets and updates in a tree that has had transactions and expiry, against one that has not
+    Noted,
     /// The size of the cache, and a tree with ten times the keys
     Large,
     /// Soft-RoCE against perftest
@@ -99,6 +104,8 @@ impl Group {
             Self::Scaling => benchmark::scaling(settings),
             Self::Tcp => tcp::table(settings),
             Self::TcpValues => values::against_redis(settings),
+            Self::Transfers => transactions::transfers(settings),
+            Self::Noted => transactions::beside_notes(settings),
             Self::Large => large::table(settings),
             Self::Rdma => rdma::table(settings),
         }
@@ -159,6 +166,7 @@ fn run(settings: &Settings) -> Result<()> {
         if !table.is_empty() {
             println!("{}", table.markdown());
         }
+        table.misses().for_each(|miss| eprintln!("short of its target: {miss}"));
         if writes {
             page::rewrite(&settings.page, &group.name(), &table)?;
         }

@@ -13,7 +13,7 @@ pub fn rewrite(page: &Path, name: &str, table: &Table) -> Result<()> {
     let plot = format!("performance/{name}.svg");
     let plotted = table.rows.len() > 2;
     if plotted {
-        body += &format!("\n![The table's ratios, with each target marked]({plot})\n");
+        body += &format!("\n![The table's ratios]({plot})\n");
     }
     let new =
         splice(&old, name, &body).ok_or_else(|| format!("{page:?} has no marks for {name}"))?;

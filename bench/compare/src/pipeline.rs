@@ -38,12 +38,26 @@ impl Pipeline {
     pub fn send<'a>(
         &self,
         commands: impl IntoIterator<Item = impl AsRef<[&'a [u8]]>>,
-        mut take: impl FnMut(usize, Option<&[u8]>),
+        take: impl FnMut(usize, Option<&[u8]>),
     ) -> Result<()> {
-        let Connection { stream, request, reply } = &mut *self.0.borrow_mut();
+        self.receive(self.post(commands)?, take)
+    }
+
+    /// The first half of [`send`](Self::send). It says how many commands there were.
+    pub fn post<'a>(
+        &self,
+        commands: impl IntoIterator<Item = impl AsRef<[&'a [u8]]>>,
+    ) -> Result<usize> {
+        let Connection { stream, request, .. } = &mut *self.0.borrow_mut();
         request.clear();
         let count = commands.into_iter().map(|words| encode(words.as_ref(), request)).count();
         stream.get_mut().write_all(request)?;
+        Ok(count)
+    }
+
+    /// The second half. An array comes as its length, and then each element as another reply.
+    pub fn receive(&self, count: usize, mut take: impl FnMut(usize, Option<&[u8]>)) -> Result<()> {
+        let Connection { stream, reply, .. } = &mut *self.0.borrow_mut();
         (0..count).try_for_each(|number| decode(stream, reply).map(|reply| take(number, reply)))
     }
 }
@@ -69,8 +83,8 @@ fn decode<'a>(stream: &mut impl BufRead, reply: &'a mut Vec<u8>) -> Result<Optio
     reply.clear();
     stream.read_until(b'\n', reply)?;
     let body = match &reply[..] {
-        b"$-1\r\n" => return Ok(None),
-        [b'+' | b':', text @ .., b'\r', b'\n'] => 1..1 + text.len(),
+        b"$-1\r\n" | b"*-1\r\n" => return Ok(None),
+        [b'+' | b':' | b'*', text @ .., b'\r', b'\n'] => 1..1 + text.len(),
         [b'$', length @ .., b'\r', b'\n'] => {
             let (start, length) = (reply.len(), str::from_utf8(length)?.parse::<usize>()?);
             append(stream, length + 2, reply)?;

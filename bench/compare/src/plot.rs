@@ -21,10 +21,7 @@ pub fn svg(table: &Table) -> String {
     let count = table.contenders.len();
     let group = count as f64 * BAR + GAP;
     let height = TOP + table.rows.len() as f64 * group;
-    let multiples = table
-        .rows
-        .iter()
-        .flat_map(|row| (0..count).map(|n| multiple(row, n)).chain([row.wanted_ratio()]));
+    let multiples = table.rows.iter().flat_map(|row| (0..count).map(|n| multiple(row, n)));
     let scale = (WIDTH - LEFT - RIGHT) / multiples.fold(1.0, f64::max);
     let mut chart = Chart(format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{height}\" \
@@ -35,19 +32,14 @@ pub fn svg(table: &Table) -> String {
         chart.bar(LEFT + 110.0 * n as f64, 14.0, 12.0, 12.0, COLOURS[n]);
         chart.text(LEFT + 110.0 * n as f64 + 17.0, 24.0, "start", name);
     }
-    chart.bar(LEFT + 110.0 * count as f64, 12.0, 2.0, 16.0, "#c0392b");
-    chart.text(LEFT + 110.0 * count as f64 + 8.0, 24.0, "start", "target");
     for (row, top) in table.rows.iter().zip((0..).map(|n| TOP + f64::from(n) * group)) {
         chart.text(LEFT - 10.0, top + (group - GAP) / 2.0 + 4.0, "end", &row.name);
-        let mark = LEFT + row.wanted_ratio() * scale;
         for (n, colour) in COLOURS.iter().enumerate().take(count) {
             let (y, times) = (top + n as f64 * BAR, multiple(row, n));
             chart.bar(LEFT, y, times * scale, BAR - 2.0, colour);
-            let end = f64::max(LEFT + times * scale, if n == 0 { mark } else { 0.0 });
             let label = format!("{}× ({}/s)", ratio_text(times), rate_text(row.rate(n)));
-            chart.text(end + 6.0, y + BAR - 4.0, "start", &label);
+            chart.text(LEFT + times * scale + 6.0, y + BAR - 4.0, "start", &label);
         }
-        chart.bar(mark - 1.0, top - 3.0, 2.0, BAR + 3.0, "#c0392b");
     }
     chart.0 + "</svg>\n"
 }

@@ -116,10 +116,6 @@ pub fn count_text(count: u64) -> String {
     }
 }
 
-fn verdict(met: bool) -> &'static str {
-    if met { "met" } else { "**missed**" }
-}
-
 impl Table {
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty() && self.counts.is_empty()
@@ -128,16 +124,16 @@ impl Table {
     pub fn markdown(&self) -> String {
         let mut text = String::new();
         if !self.rows.is_empty() {
-            let (names, columns) = (self.contenders.join(" | "), self.contenders.len() + 4);
-            let _ = writeln!(text, "| operations a second | {names} | ratio (range) | target | |");
+            let (names, columns) = (self.contenders.join(" | "), self.contenders.len() + 2);
+            let _ = writeln!(text, "| operations a second | {names} | ratio (range) |");
             let _ = writeln!(text, "|{}", " --- |".repeat(columns));
             text.extend(self.rows.iter().map(|row| self.line(row)));
             text += "\n";
         }
         if !self.counts.is_empty() {
-            text += "| count | measured | target | |\n| --- | --- | --- | --- |\n";
-            for Count { name, figure, target, met } in &self.counts {
-                let _ = writeln!(text, "| {name} | {figure} | {target} | {} |", verdict(*met));
+            text += "| count | measured |\n| --- | --- |\n";
+            for Count { name, figure, .. } in &self.counts {
+                let _ = writeln!(text, "| {name} | {figure} |");
             }
             text += "\n";
         }
@@ -149,13 +145,22 @@ impl Table {
         let (peer, ratios) = (&self.contenders[row.peer()], || row.ratios(row.peer()));
         let (low, high) = (ratios().fold(f64::MAX, f64::min), ratios().fold(0.0, f64::max));
         let [ratio, low, high] = [row.ratio(row.peer()), low, high].map(ratio_text);
-        let target = match row.target {
-            Target::Times(times) => format!("{times:.2}× {peer}"),
-            Target::TimesFastest(times) => format!("{times:.2}× the faster, {peer}"),
-            Target::AheadOf(_) => format!("ahead of {peer}"),
-        };
-        let (name, rates, met) = (&row.name, rates.join(" | "), verdict(row.is_met()));
-        format!("| {name} | {rates} | {ratio}× ({low} to {high}) | {target} | {met} |\n")
+        let peer = if self.contenders.len() > 2 { format!(" {peer}") } else { String::new() };
+        format!("| {} | {} | {ratio}×{peer} ({low} to {high}) |\n", row.name, rates.join(" | "))
+    }
+
+    /// A line for each figure that falls short of its target.
+    pub fn misses(&self) -> impl Iterator<Item = String> {
+        let rows = self.rows.iter().filter(|row| !row.is_met()).map(|row| {
+            format!(
+                "{}: wanted {:.2}× {}",
+                row.name,
+                row.wanted_ratio(),
+                self.contenders[row.peer()]
+            )
+        });
+        let counts = self.counts.iter().filter(|count| !count.met);
+        rows.chain(counts.map(|count| format!("{}: wanted {}", count.name, count.target)))
     }
 }
 

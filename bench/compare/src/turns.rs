@@ -14,8 +14,8 @@ use futures_util::{FutureExt, TryStreamExt};
 use crate::Result;
 
 /// A turn begins untimed, to win back the CPU's caches from the contender before.
-const WARM_UP: Duration = Duration::from_millis(100);
-const TURN: Duration = Duration::from_millis(200);
+pub const WARM_UP: Duration = Duration::from_millis(100);
+pub const TURN: Duration = Duration::from_millis(200);
 
 /// The operations between two readings of the clock.
 const STRIDE: u64 = 256;
