@@ -43,7 +43,7 @@ fn run(args: Args, console: Console) -> Result<bool, Failure> {
         _ => None,
     };
     let plan = Plan::new(args).map_err(Failure::Usage)?;
-    os::catch_interrupts();
+    os::catch_interrupts().map_err(Failure::cluster)?;
     let mut meeting = meet(&plan.args, memcached.as_deref(), console)?;
     let mut node =
         Node { plan: &plan, meeting: &mut *meeting, console, memcached: memcached.as_deref() };

@@ -15,7 +15,6 @@ mod args;
 mod command;
 mod console;
 mod failure;
-mod histogram;
 pub mod keys;
 mod measure;
 mod meeting;

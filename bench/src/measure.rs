@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use hdrhistogram::Histogram;
 
 use crate::failure::Failure;
-use crate::histogram::Histogram;
 use crate::os;
 
 /// On shm no operation ever waits, so a task makes way for its thread's others this often.
@@ -67,7 +67,17 @@ pub(crate) struct Tally {
     pub first_error: Option<String>,
     pub out_of_keys: bool,
     pub elapsed: Duration,
-    pub latency_ns: Histogram,
+    pub latency_ns: Latencies,
+}
+
+/// How often each latency was seen, to within 1%.
+#[derive(Clone, Debug)]
+pub(crate) struct Latencies(pub Histogram<u64>);
+
+impl Default for Latencies {
+    fn default() -> Self {
+        Self(Histogram::new_with_max(1 << 50, 2).expect("these bounds are valid"))
+    }
 }
 
 impl Tally {
@@ -78,7 +88,7 @@ impl Tally {
         self.first_error = self.first_error.take().or_else(|| other.first_error.clone());
         self.out_of_keys |= other.out_of_keys;
         self.elapsed = self.elapsed.max(other.elapsed);
-        self.latency_ns.add(&other.latency_ns);
+        self.latency_ns.0 += &other.latency_ns.0;
     }
 }
 
@@ -217,7 +227,11 @@ impl Crew {
             let start = (until_sample == 0).then(Instant::now);
             let step = task.step().await;
             if let Some(start) = start {
-                tally.borrow_mut().latency_ns.record(start.elapsed().as_nanos() as u64, 1);
+                tally
+                    .borrow_mut()
+                    .latency_ns
+                    .0
+                    .saturating_record(start.elapsed().as_nanos() as u64);
                 until_sample = self.sample;
             }
             match step {

@@ -6,7 +6,7 @@ use farleaf::Counters;
 use farleaf_common::units::format_size;
 use serde_json::{Value, json};
 
-use crate::measure::Tally;
+use crate::measure::{Latencies, Tally};
 
 /// What went over the fabric, and what the cache saved.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +42,8 @@ impl Traffic {
 
 /// One process's figures, as a message.
 pub(crate) fn message(tally: &Tally, traffic: &Traffic) -> Value {
+    let latencies = tally.latency_ns.0.iter_recorded();
+    let latencies = latencies.map(|step| (step.value_iterated_to(), step.count_at_value()));
     json!({
         "ops": tally.ops,
         "wrong_reads": tally.wrong_reads,
@@ -49,7 +51,7 @@ pub(crate) fn message(tally: &Tally, traffic: &Traffic) -> Value {
         "first_error": tally.first_error,
         "out_of_keys": tally.out_of_keys,
         "seconds": tally.elapsed.as_secs_f64(),
-        "latency_ns": Vec::from_iter(tally.latency_ns.counts()),
+        "latency_ns": Vec::from_iter(latencies),
         "round_trips": traffic.round_trips,
         "verbs": traffic.verbs,
         "bytes_read": traffic.bytes_read,
@@ -75,9 +77,9 @@ pub(crate) fn combine(messages: &[Value]) -> Value {
     let seconds = messages.iter().filter_map(|m| m["seconds"].as_f64()).fold(0.0, f64::max);
     let per_op = |field| ratio(sum(field), sum("ops") as f64);
     let per_second = |field| ratio(sum(field), seconds);
-    let mut latency = Tally::default().latency_ns;
+    let Latencies(mut latency) = Latencies::default();
     for pair in messages.iter().filter_map(|message| message["latency_ns"].as_array()).flatten() {
-        latency.record(pair[0].as_u64().unwrap_or(0), pair[1].as_u64().unwrap_or(0));
+        latency.saturating_record_n(pair[0].as_u64().unwrap_or(0), pair[1].as_u64().unwrap_or(0));
     }
     json!({
         "ops": sum("ops"),
@@ -102,11 +104,11 @@ pub(crate) fn combine(messages: &[Value]) -> Value {
         "cache_hit_rate": ratio(sum("cache_hits"), sum("cache_hits") as f64 + sum("cache_misses") as f64),
         "cache_bytes": messages.iter().filter_map(|message| message["cache_bytes"].as_u64()).max(),
         "latency_ns": {
-            "p50": latency.quantile(0.5),
-            "p90": latency.quantile(0.9),
-            "p99": latency.quantile(0.99),
-            "p999": latency.quantile(0.999),
-            "max": latency.quantile(1.0),
+            "p50": latency.value_at_quantile(0.5),
+            "p90": latency.value_at_quantile(0.9),
+            "p99": latency.value_at_quantile(0.99),
+            "p999": latency.value_at_quantile(0.999),
+            "max": latency.max(),
         },
     })
 }
@@ -184,7 +186,7 @@ mod tests {
         let node = |ops, seconds, latency, round_trips| {
             let mut tally =
                 Tally { ops, elapsed: Duration::from_secs(seconds), ..Tally::default() };
-            tally.latency_ns.record(latency, ops);
+            tally.latency_ns.0.saturating_record_n(latency, ops);
             message(
                 &tally,
                 &Traffic { round_trips, cache_hits: 3, cache_misses: 1, ..Traffic::default() },

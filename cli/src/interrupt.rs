@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use farleaf::{Client, block_on};
+use farleaf_fabric::os::is_ignored;
 use parking_lot::Mutex;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::flag;
@@ -51,16 +52,6 @@ pub fn watch() -> io::Result<()> {
         handle.add_signal(signal)?;
     }
     Ok(())
-}
-
-#[allow(unsafe_code)]
-fn is_ignored(signal: i32) -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
-    }
 }
 
 /// The first signal stops the command tidily. A later SIGINT or SIGTERM ends it at once.

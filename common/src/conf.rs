@@ -5,6 +5,7 @@ use std::io::Read;
 use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
 
+use crate::text;
 use crate::url::{DEFAULT_MEMCACHED_PORT, parse_address};
 
 /// The largest file that is taken for a memcached.conf.
@@ -19,12 +20,12 @@ pub fn find() -> Option<PathBuf> {
 pub fn read(path: &Path) -> Result<Option<String>, String> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_CONF_BYTES + 1).read_to_end(&mut bytes))
+        .and_then(|file| text::decode(file, None).take(MAX_CONF_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot read {path:?}: {error}"))?;
     if bytes.len() as u64 > MAX_CONF_BYTES {
         return Err(format!("{path:?} is too large to be a memcached.conf"));
     }
-    parse(&decode(&bytes)).map_err(|why| format!("{path:?}, {why}"))
+    parse(&String::from_utf8_lossy(&bytes)).map_err(|why| format!("{path:?}, {why}"))
 }
 
 /// The `host:port` that `text` names, or `None` if it holds only comments.
@@ -55,16 +56,6 @@ pub fn parse(text: &str) -> Result<Option<String>, String> {
     }
 }
 
-/// Text from UTF-8, or from UTF-16 with a byte-order mark.
-fn decode(bytes: &[u8]) -> String {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -76,7 +67,9 @@ mod tests {
             assert_eq!(parse(text), Ok(Some("mc:5".into())), "{text:?}");
         }
         let utf16: Vec<u8> = "\u{feff}mc\r\n5".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(parse(&decode(&utf16)), Ok(Some("mc:5".into())));
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, utf16).unwrap();
+        assert_eq!(read(file.path()), Ok(Some("mc:5".into())));
         assert_eq!(parse("# where\rmc\r5\r"), Ok(Some("mc:5".into())));
         assert_eq!(parse("::1\n5"), Ok(Some("[::1]:5".into())));
         assert_eq!(parse("10.0.0.1"), Ok(Some("10.0.0.1:11211".into())));

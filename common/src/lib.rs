@@ -7,6 +7,7 @@
 //! their variants and their trait implementations are part of its stable API.
 
 pub mod block;
+#[cfg(feature = "text")]
 pub mod conf;
 pub mod control;
 pub mod ids;
@@ -14,5 +15,7 @@ pub mod probe;
 pub mod redo;
 pub mod refusal;
 pub mod rendezvous;
+#[cfg(feature = "text")]
+pub mod text;
 pub mod units;
 pub mod url;

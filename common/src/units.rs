@@ -8,38 +8,30 @@ pub const MAX_DURATION_SECS: u64 = 365 * 24 * 3600;
 /// Reads a size such as `4GiB`, `4G`, `1.5 gb` or `4096`. Every unit is a power of 1024.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let bad = || format!("{text:?} is not a size; write it like 4GiB, 512M or 65536");
-    let (number, unit) = split(text);
-    let prefix = unit.strip_suffix("ib").filter(|prefix| !prefix.is_empty());
-    let shift = match prefix.or(unit.strip_suffix('b')).unwrap_or(&unit) {
-        "" => 0,
-        "k" => 10,
-        "m" => 20,
-        "g" => 30,
-        "t" => 40,
-        _ => return Err(bad()),
-    };
-    let bytes = scale(number, 1 << shift).ok_or_else(bad)?;
-    u64::try_from(bytes).map_err(|_| format!("{text:?} is too large a size"))
+    // The parser wraps round on some numbers of over 20 digits.
+    let (number, unit) = split(text).filter(|(number, _)| number.len() <= 20).ok_or_else(bad)?;
+    if unit.starts_with('i') {
+        return Err(bad());
+    }
+    let parsed = parse_size::Config::new().with_binary().parse_size(format!("0{number}{unit}"));
+    parsed.map_err(|error| match error {
+        parse_size::Error::PosOverflow => format!("{text:?} is too large a size"),
+        _ => bad(),
+    })
 }
 
-/// Reads a duration such as `500ms`, `2s`, `1.5m` or `1h`. A bare number is seconds.
+/// Reads a duration such as `500ms`, `2s`, `1.5m`, `1h` or `7d`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let bad = || format!("{text:?} is not a duration; write it like 500ms, 2s or 1m");
-    let (number, unit) = split(text);
-    let unit_nanos = match unit.as_str() {
-        "ns" => 1,
-        "us" | "µs" => 1_000,
-        "ms" => 1_000_000,
-        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1_000_000_000,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60_000_000_000,
-        "h" | "hour" | "hours" => 3_600_000_000_000,
-        _ => return Err(bad()),
-    };
-    let nanos = scale(number, unit_nanos).ok_or_else(bad)?;
-    if nanos > u128::from(MAX_DURATION_SECS) * 1_000_000_000 {
-        return Err(format!("{text:?} is longer than a year"));
-    }
-    Ok(Duration::from_nanos(nanos as u64))
+    let (number, unit) = split(text).ok_or_else(bad)?;
+    // Given the number too, the parser would refuse any fraction that it has to round.
+    let unit =
+        humantime::parse_duration(&format!("1{}", if unit.is_empty() { "s" } else { &unit }));
+    let (number, unit) = number.parse::<f64>().ok().zip(unit.ok()).ok_or_else(bad)?;
+    let duration = Duration::try_from_secs_f64(number * unit.as_secs_f64()).ok();
+    duration
+        .filter(|duration| *duration <= Duration::from_secs(MAX_DURATION_SECS))
+        .ok_or_else(|| format!("{text:?} is longer than a year of 365 days"))
 }
 
 /// Writes a size for people to read, such as `4 GiB` or `1.5 MiB`.
@@ -50,17 +42,12 @@ pub fn format_size(bytes: u64) -> String {
     format!("{} {}", number.trim_end_matches(".0"), UNITS[power as usize])
 }
 
-fn split(text: &str) -> (&str, String) {
-    let text = text.trim();
-    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    (&text[..end], text[end..].trim_start().to_ascii_lowercase())
-}
-
-/// A decimal number times `unit`, rounded down.
-fn scale(number: &str, unit: u128) -> Option<u128> {
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
-    Some(digits.checked_mul(unit)? / 10u128.checked_pow(fraction.len().try_into().ok()?)?)
+/// One number, and one unit in lower case: `5M` is five minutes, and not five months.
+fn split(text: &str) -> Option<(&str, String)> {
+    let number = text.trim().trim_end_matches(char::is_alphabetic);
+    let (number, unit) = (number.trim_end(), text.trim()[number.len()..].to_ascii_lowercase());
+    let digits = number.replacen('.', "", 1);
+    (!digits.is_empty() && digits.bytes().all(|b| b.is_ascii_digit())).then_some((number, unit))
 }
 
 #[cfg(test)]
@@ -73,7 +60,8 @@ mod tests {
         {
             assert_eq!(parse_size(text), Ok(4 << 30), "{text}");
         }
-        assert_eq!(parse_size("1.5K"), Ok(1536));
+        assert_eq!(["1.5K", ".5k", "2.K"].map(parse_size), [Ok(1536), Ok(512), Ok(2048)]);
+        assert!(parse_size("184467440737095516159").is_err());
         for text in ["", "G", "-1", "4X", "4iB", "1.2.3", ".", "1e9", "4,096", "99999999999T"] {
             assert!(parse_size(text).unwrap_err().contains(text), "{text}");
         }
@@ -81,10 +69,13 @@ mod tests {
 
     #[test]
     fn durations_are_read_in_every_usual_spelling() {
-        for text in ["1500ms", "1.5s", "1.5", "0.025 min", "1500000us"] {
+        for text in ["1500ms", "1.5s", "1.5", "0.025 min", "1500000us", ".025M", "1.5 S"] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(1500)), "{text}");
         }
-        for text in ["", "s", "-2s", "2 weeks", "NaN", "9999999999h"] {
+        assert_eq!(parse_duration("0.0001h"), Ok(Duration::from_millis(360)));
+        assert_eq!(parse_duration("0.3333333333333333"), Ok(Duration::from_nanos(333_333_333)));
+        assert_eq!(parse_duration("7d"), Ok(Duration::from_secs(7 * 24 * 3600)));
+        for text in ["", "s", "-2s", "2 fortnights", "2h30m", "366d", "NaN", "9999999999h"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }

@@ -8,6 +8,7 @@ mod host;
 pub mod memory;
 pub mod net;
 mod ordering;
+pub mod os;
 pub mod rdma;
 mod ready;
 pub mod shm;

@@ -1,22 +1,16 @@
 //! Keys from a file: lines of text, or the binary format of the SOSD benchmark.
 
-use std::borrow::Cow;
 use std::fs;
+use std::io::Read;
 use std::path::Path;
 
 use farleaf::MAX_KEY_BYTES;
+use farleaf_common::text;
 
 use super::Keys;
 
 /// The largest key file. Each process holds all of its keys in memory.
 const MAX_FILE_BYTES: u64 = 16 << 30;
-
-const COMPRESSED: [(&[u8], &str); 4] = [
-    (b"\x1f\x8b", "gzip"),
-    (b"\x28\xb5\x2f\xfd", "zstd"),
-    (b"\xfd7zXZ", "xz"),
-    (b"PK\x03\x04", "zip"),
-];
 
 /// How a key file is laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -71,22 +65,26 @@ impl KeyList {
     }
 
     fn parse(file: &[u8], format: KeyFormat) -> Result<Self, String> {
-        let list = match (format, sosd_width(file)) {
-            (KeyFormat::Auto | KeyFormat::Sosd, Some(width)) => Self::of_numbers(&file[8..], width),
-            _ if format != KeyFormat::Lines && compression(file).is_some() => {
-                let name = compression(file).unwrap_or_default();
-                return Err(format!("it is compressed with {name}; unpack it first"));
+        let list = match (format, sosd_width(file), text::not_text(file)) {
+            (KeyFormat::Auto | KeyFormat::Sosd, Some(width), _) => {
+                Self::of_numbers(&file[8..], width)
             }
-            (KeyFormat::Sosd, None) => return Err(NOT_SOSD.into()),
+            (KeyFormat::Auto | KeyFormat::Sosd, _, Some(what)) => {
+                return Err(format!("it is {what}"));
+            }
+            (KeyFormat::Sosd, ..) => return Err(NOT_SOSD.into()),
             _ => {
-                let text = decode(file)?;
+                let mut text = Vec::new();
+                text::decode(file, None)
+                    .read_to_end(&mut text)
+                    .map_err(|error| error.to_string())?;
                 if format == KeyFormat::Auto && text.contains(&0) {
                     return Err(format!(
                         "it holds zero bytes, so it is not UTF-8 text or marked UTF-16, and \
                          {NOT_SOSD}; to take its lines as they are, pass --key-format lines"
                     ));
                 }
-                Self::of_lines(&text)?
+                Self::of_lines(&text, format)?
             }
         };
         if list.bytes.is_empty() { Err("it holds no keys".into()) } else { Ok(list) }
@@ -101,7 +99,7 @@ impl KeyList {
         Self { bytes, starts: Vec::new(), max_bytes: width }
     }
 
-    fn of_lines(text: &[u8]) -> Result<Self, String> {
+    fn of_lines(text: &[u8], format: KeyFormat) -> Result<Self, String> {
         let end = if text.contains(&b'\n') { b'\n' } else { b'\r' };
         let mut keys = Vec::new();
         for (line, number) in text.split(|&byte| byte == end).zip(1u64..) {
@@ -114,6 +112,14 @@ impl KeyList {
                 let bytes = key.len();
                 return Err(format!(
                     "line {number} has {bytes} bytes; the limit is {MAX_KEY_BYTES}"
+                ));
+            }
+            if format == KeyFormat::Auto
+                && key.utf8_chunks().any(|it| it.valid().contains('\u{fffd}'))
+            {
+                return Err(format!(
+                    "line {number} has U+FFFD, which stands for bytes that could not be decoded; to \
+                     take it as it is, pass --key-format lines"
                 ));
             }
             keys.extend((!key.trim_ascii().is_empty()).then_some(key));
@@ -138,24 +144,6 @@ fn sosd_width(file: &[u8]) -> Option<usize> {
     let (count, numbers) = file.split_first_chunk()?;
     let count = u128::from(u64::from_le_bytes(*count));
     [8, 4].into_iter().find(|&width| count * width as u128 == numbers.len() as u128)
-}
-
-fn compression(file: &[u8]) -> Option<&'static str> {
-    COMPRESSED.iter().find(|(magic, _)| file.starts_with(magic)).map(|(_, name)| *name)
-}
-
-/// UTF-16 with a byte-order mark becomes UTF-8. Anything else stays as it is.
-fn decode(file: &[u8]) -> Result<Cow<'_, [u8]>, String> {
-    let unit = match file {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return Ok(file.into()),
-    };
-    let (units, odd) = file.as_chunks();
-    match char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>() {
-        Ok(text) if odd.is_empty() => Ok(text.into_bytes().into()),
-        _ => Err("it is marked as UTF-16 but is not valid UTF-16; save it as UTF-8".into()),
-    }
 }
 
 fn shuffled<T: Ord>(mut keys: Vec<T>) -> Vec<T> {
@@ -211,7 +199,7 @@ mod tests {
             (b"some text\n", KeyFormat::Sosd, "SOSD"),
             (&long, KeyFormat::Auto, "line 2 has 513 bytes"),
             (b"\x28\xb5\x2f\xfd\x01", KeyFormat::Auto, "zstd"),
-            (b"\xff\xfea\0b", KeyFormat::Auto, "not valid UTF-16"),
+            (b"\xff\xfea\0b", KeyFormat::Auto, "line 1 has U+FFFD"),
         ] {
             let error = sorted_keys(file, format).unwrap_err();
             assert!(error.contains(cause), "{error}");

@@ -1,14 +1,18 @@
 //! Open-file-description locks, and passing a file over a Unix socket.
 //!
-//! Safety argument: each call hands the kernel descriptors that are borrowed for the call, and
-//! pointers to locals that outlive it.
-#![allow(unsafe_code)]
+//! Safety argument: the one raw call hands the kernel a descriptor that is borrowed for the call, and
+//! a pointer to a local that outlives it.
 
 use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::{self, MaybeUninit};
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-use std::{io, mem};
+use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
@@ -36,6 +40,7 @@ pub fn is_locked(file: &File, bytes: Range<u64>) -> io::Result<bool> {
     Ok(i32::from(lock_call(file, libc::F_OFD_GETLK, bytes)?.l_type) != libc::F_UNLCK)
 }
 
+#[allow(unsafe_code, reason = "rustix has no open-file-description locks")]
 fn lock_call(file: &File, command: libc::c_int, bytes: Range<u64>) -> io::Result<libc::flock> {
     // SAFETY: `flock` is plain integers.
     let mut lock: libc::flock = unsafe { mem::zeroed() };
@@ -51,67 +56,39 @@ fn lock_call(file: &File, command: libc::c_int, bytes: Range<u64>) -> io::Result
 
 /// The user that this process runs as.
 pub fn user() -> u32 {
-    // SAFETY: `geteuid` has no preconditions.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }
 
-/// A control message with room for exactly one descriptor.
-#[repr(C)]
-struct Rights {
-    header: libc::cmsghdr,
-    fd: RawFd,
-}
-
-// SAFETY: `CMSG_LEN` only does arithmetic.
-const RIGHTS_BYTES: usize = unsafe { libc::CMSG_LEN(size_of::<RawFd>() as u32) } as usize;
-const _: () = assert!(mem::offset_of!(Rights, fd) + size_of::<RawFd>() == RIGHTS_BYTES);
-
-/// Runs `call` on a message of one byte that carries `fd`, and returns what it carries afterwards.
-fn with_message(
-    fd: RawFd,
-    call: impl FnOnce(&mut libc::msghdr) -> isize,
-) -> io::Result<Option<RawFd>> {
-    let mut byte = 0u8;
-    let mut data = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
-    // SAFETY: both are plain integers and pointers.
-    let (mut message, mut rights): (libc::msghdr, Rights) = unsafe { mem::zeroed() };
-    rights.header.cmsg_len = RIGHTS_BYTES as _;
-    rights.header.cmsg_level = libc::SOL_SOCKET;
-    rights.header.cmsg_type = libc::SCM_RIGHTS;
-    rights.fd = fd;
-    message.msg_iov = &raw mut data;
-    message.msg_iovlen = 1;
-    message.msg_control = (&raw mut rights).cast();
-    message.msg_controllen = RIGHTS_BYTES as _;
-    match call(&mut message) {
-        ..0 => Err(io::Error::last_os_error()),
-        0 => Err(io::ErrorKind::UnexpectedEof.into()),
-        _ => {
-            Ok((rights.header.cmsg_type == libc::SCM_RIGHTS && rights.fd >= 0).then_some(rights.fd))
-        }
-    }
-}
+/// Room for a control message with one descriptor.
+const RIGHTS_BYTES: usize = rustix::cmsg_space!(ScmRights(1));
 
 /// Sends one byte that carries `file`.
 pub async fn send_file(socket: &UnixStream, file: &File) -> io::Result<()> {
-    // SAFETY: the message points to live buffers of the lengths it states.
-    let send =
-        |message: &mut _| unsafe { libc::sendmsg(socket.as_raw_fd(), message, libc::MSG_NOSIGNAL) };
-    socket.async_io(Interest::WRITABLE, || with_message(file.as_raw_fd(), send)).await.map(drop)
+    let send = || {
+        let (files, mut room) = ([file.as_fd()], [MaybeUninit::uninit(); RIGHTS_BYTES]);
+        let mut rights = SendAncillaryBuffer::new(&mut room);
+        rights.push(SendAncillaryMessage::ScmRights(&files));
+        Ok(sendmsg(socket, &[IoSlice::new(&[0])], &mut rights, SendFlags::NOSIGNAL)?)
+    };
+    socket.async_io(Interest::WRITABLE, send).await.map(drop)
 }
 
 /// Receives what [`send_file`] sent. No forked child gets it.
 pub async fn receive_file(socket: &UnixStream) -> io::Result<File> {
-    // SAFETY: the message points to live buffers of the lengths it states.
-    let receive = |message: &mut _| unsafe {
-        libc::recvmsg(socket.as_raw_fd(), message, libc::MSG_CMSG_CLOEXEC)
-    };
     let take = || {
-        let fd = with_message(-1, receive)?.ok_or_else(|| {
+        let (mut byte, mut room) = ([0], [MaybeUninit::uninit(); RIGHTS_BYTES]);
+        let mut rights = RecvAncillaryBuffer::new(&mut room);
+        let into = &mut [IoSliceMut::new(&mut byte)];
+        if recvmsg(socket, into, &mut rights, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let file = rights.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+            _ => None,
+        });
+        file.map(File::from).ok_or_else(|| {
             io::Error::other("the pool's descriptor did not arrive; raise `ulimit -n`")
-        })?;
-        // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
-        Ok(unsafe { File::from_raw_fd(fd) })
+        })
     };
     socket.async_io(Interest::READABLE, || fork::withheld(take)).await
 }

@@ -1,26 +1,17 @@
 //! What the server asks of the host that std does not offer.
-//!
-//! Safety argument: each call fills in a local, or gives a list that is read only until it is freed.
-#![allow(unsafe_code)]
 
 use std::fs::{self, File};
+use std::io;
 use std::net::IpAddr;
-use std::os::fd::AsRawFd;
 use std::path::{self, Path};
-use std::{io, mem, ptr};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// Allows as many descriptors as the hard limit does: the usual 1,024 are enough for few clients.
 pub(super) fn raise_file_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls take a pointer to an `rlimit`.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
-    }
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
 pub(super) fn host_name() -> String {
@@ -35,59 +26,26 @@ pub(super) fn this_boot() -> io::Result<u64> {
 
 /// The host's physical memory.
 pub(super) fn memory_bytes() -> u64 {
-    // SAFETY: `sysconf` has no preconditions.
-    let [pages, page_bytes] =
-        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    (pages as u64).saturating_mul(page_bytes as u64)
+    let info = rustix::system::sysinfo();
+    (info.totalram as u64).saturating_mul(info.mem_unit.into())
 }
 
 /// The free space on the file system of `file`, if that has a limit.
 pub(super) fn available_bytes(file: &File) -> Option<u64> {
-    // SAFETY: `statvfs` is plain integers, and the kernel fills it in.
-    let (result, system) = unsafe {
-        let mut system: libc::statvfs = mem::zeroed();
-        (libc::fstatvfs(file.as_raw_fd(), &mut system), system)
-    };
-    (result == 0 && system.f_blocks > 0).then(|| system.f_bavail.saturating_mul(system.f_frsize))
+    let system = rustix::fs::fstatvfs(file).ok().filter(|system| system.f_blocks > 0)?;
+    Some(system.f_bavail.saturating_mul(system.f_frsize))
 }
 
 /// Whether the file at `path`, or one made there, is known to be on neither tmpfs nor hugetlbfs.
 pub(super) fn is_on_disk(path: &Path) -> bool {
     let Ok(path) = path::absolute(path) else { return false };
-    let mut places = path.ancestors().take(2).filter(|place| place.is_file() || place.is_dir());
-    let Some(Ok(file)) = places.next().map(File::open) else { return false };
-    // SAFETY: `statfs` is plain integers, and the kernel fills it in.
-    let (result, system) = unsafe {
-        let mut system: libc::statfs = mem::zeroed();
-        (libc::fstatfs(file.as_raw_fd(), &mut system), system)
-    };
     let in_memory = [libc::TMPFS_MAGIC as u32, libc::HUGETLBFS_MAGIC as u32];
-    result == 0 && !in_memory.contains(&(system.f_type as u32))
+    let system = path.ancestors().take(2).find_map(|place| rustix::fs::statfs(place).ok());
+    system.is_some_and(|system| !in_memory.contains(&(system.f_type as u32)))
 }
 
 /// The addresses of the interfaces that are running.
 pub(super) fn interface_addresses() -> Vec<IpAddr> {
-    let mut addresses = Vec::new();
-    let mut list = ptr::null_mut();
-    // SAFETY: the list is valid until it is freed, and an address is of the type its family names.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return addresses;
-        }
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()) {
-            let address = entry.ifa_addr;
-            if address.is_null() || entry.ifa_flags & libc::IFF_RUNNING as u32 == 0 {
-                continue;
-            }
-            addresses.push(match i32::from((*address).sa_family) {
-                libc::AF_INET => {
-                    (*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()
-                }
-                libc::AF_INET6 => (*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into(),
-                _ => continue,
-            });
-        }
-        libc::freeifaddrs(list);
-    }
-    addresses
+    let addresses = farleaf_fabric::os::addresses().into_iter();
+    addresses.filter(|address| address.is_running).map(|address| address.ip).collect()
 }
