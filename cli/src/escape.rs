@@ -7,8 +7,6 @@
 /// How much of a key, value or line a message repeats.
 const SHOWN_BYTES: usize = 60;
 
-const HEX_DIGITS: &[u8; 16] = b"0123456789abcdef";
-
 /// Whether `c` could drive a terminal, break a line, reorder the text around it, or pass for a
 /// byte-order mark.
 pub fn is_hazard(c: char) -> bool {
@@ -31,8 +29,7 @@ pub fn write(bytes: &[u8], out: &mut Vec<u8>) {
 pub fn quote(bytes: &[u8], out: &mut Vec<u8>) {
     let escape = |bytes: &[u8], out: &mut Vec<u8>| {
         for byte in bytes {
-            out.extend_from_slice(br"\x");
-            write_hex(&[*byte], out);
+            out.extend(format!(r"\x{byte:02x}").bytes());
         }
     };
     out.extend_from_slice(b"$'");
@@ -65,26 +62,13 @@ pub fn unquote(field: &[u8]) -> Option<Vec<u8>> {
             [b'\\', b'n', after @ ..] => (b'\n', after),
             [b'\\', b'r', after @ ..] => (b'\r', after),
             [b'\\', byte @ (b'\\' | b'\''), after @ ..] => (*byte, after),
-            [b'\\', b'x', high, low, after @ ..] => (read_hex(*high, *low)?, after),
+            [b'\\', b'x', high, low, after @ ..] => (hex::decode([*high, *low]).ok()?[0], after),
             [b'\\' | b'\'', ..] => return None,
             [byte, after @ ..] => (*byte, after),
         };
         bytes.push(byte);
         rest = after;
     }
-}
-
-/// Appends two hex digits for each byte.
-pub fn write_hex(bytes: &[u8], out: &mut Vec<u8>) {
-    for byte in bytes {
-        out.push(HEX_DIGITS[usize::from(byte >> 4)]);
-        out.push(HEX_DIGITS[usize::from(byte & 15)]);
-    }
-}
-
-/// The byte that two hex digits spell.
-pub fn read_hex(high: u8, low: u8) -> Option<u8> {
-    Some((char::from(high).to_digit(16)? << 4 | char::from(low).to_digit(16)?) as u8)
 }
 
 /// `bytes` for a message: quoted, harmless and cut short.
@@ -115,8 +99,7 @@ pub fn defuse(text: &str) -> String {
 pub fn defuse_json(json: &str, out: &mut Vec<u8>) {
     for c in json.chars() {
         if is_hazard(c) {
-            out.extend_from_slice(br"\u");
-            write_hex(&(c as u16).to_be_bytes(), out);
+            out.extend(format!(r"\u{:04x}", u32::from(c)).bytes());
         } else {
             out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes());
         }

@@ -33,11 +33,7 @@ fn quoted(key: &[u8]) -> String {
 pub fn to_json(loss: &Loss) -> Value {
     let member = |name: &str, bytes: &Bytes| match str::from_utf8(bytes) {
         Ok(text) => (name.to_owned(), Value::from(text)),
-        Err(_) => {
-            let mut hex = Vec::new();
-            escape::write_hex(bytes, &mut hex);
-            (format!("{name}_hex"), String::from_utf8_lossy(&hex).into())
-        }
+        Err(_) => (format!("{name}_hex"), hex::encode(&**bytes).into()),
     };
     let mut object = Map::new();
     match loss {

@@ -5,9 +5,12 @@ use std::path::Path;
 
 use crate::escape;
 use crate::form::Forms;
-use crate::read::{self, Entry, LEADING_ROWS, Reader, SAMPLE_BYTES, needs_escaping};
+use crate::read::{self, Entry, LEADING_ROWS, Notes, Reader, SAMPLE_BYTES, needs_escaping};
 
 const FLUSH_BYTES: usize = 64 << 10;
+
+/// Scripts rely on this output, although `load` takes it for the header of an empty table.
+const RELEASED_ROW: &[u8] = b"key\tvalue\n";
 
 /// A key, and its value if that is printed.
 type Row = (Vec<u8>, Option<Vec<u8>>);
@@ -46,8 +49,10 @@ impl<W: Write> Printer<W> {
 
     /// Writes all that is waiting.
     pub fn flush(&mut self) -> io::Result<()> {
+        let held = self.held.take();
         // Rows of which the first has an escape are all data, whatever they look like.
-        if let Some(held) = self.held.take().filter(|held| !self.loads_back(held)) {
+        let needs_mark = |held: &Vec<Row>| self.text != RELEASED_ROW && !self.loads_back(held);
+        if let Some(held) = held.filter(needs_mark) {
             self.text.clear();
             for (at, (key, value)) in held.iter().enumerate() {
                 tsv_line(key, value.as_deref(), at == 0, &mut self.text);
@@ -62,10 +67,11 @@ impl<W: Write> Printer<W> {
     fn loads_back(&self, held: &[Row]) -> bool {
         let keys_only = held.first().is_some_and(|(_, value)| value.is_none());
         let options = read::Options { forms: self.forms, keys_only, ..Default::default() };
-        Reader::open(&self.text[..], Path::new("-"), &options).is_ok_and(|mut reader| {
+        let notes = &mut Notes::default();
+        Reader::open(&self.text[..], Path::new("-"), &options, notes).is_ok_and(|mut reader| {
             let mut entry = Entry::default();
             held.iter().all(|(key, _)| {
-                reader.next(&mut entry).is_ok_and(|found| found)
+                reader.next(&mut entry, notes).is_ok_and(|found| found)
                     && self.forms.parse_key(key).is_ok_and(|key| *key == *entry.key)
             })
         })
@@ -108,7 +114,7 @@ fn json_member(name: &str, bytes: &[u8], out: &mut Vec<u8>) {
         escape::defuse_json(&serde_json::Value::from(text).to_string(), out);
     } else {
         out.extend_from_slice(b"_hex\":\"");
-        escape::write_hex(bytes, out);
+        out.extend(hex::encode(bytes).bytes());
         out.push(b'"');
     }
 }
@@ -146,6 +152,8 @@ mod tests {
     #[test]
     fn rows_that_load_would_pass_over_are_marked() {
         assert_eq!(tsv(&[("key", "value"), ("pear", "1")]), "$'key'\tvalue\npear\t1\n");
+        assert_eq!(tsv(&[("name", "size")]), "$'name'\tsize\n");
+        assert_eq!(tsv(&[("", "0"), ("fig", "7")]), "$''\t0\nfig\t7\n");
         assert_eq!(tsv(&[("[1,", "2]")]), "$'[1,'\t2]\n");
         assert_eq!(tsv(&[("", "")]), "$''\t\n");
         assert_eq!(tsv(&[("a", "\"b\"")]), "a\t$'\"b\"'\n");
@@ -212,7 +220,8 @@ mod tests {
                 let format = (is_json && keys_only).then_some(read::Format::Jsonl);
                 let options = read::Options { keys_only, format, ..Default::default() };
                 let loaded = read::all(&text, "-", &options).map(|(entries, _)| entries);
-                assert_eq!(loaded.as_ref(), Ok(&entries), "seed {seed}:\n{shown}");
+                let entries = if text == RELEASED_ROW { &Vec::new() } else { &entries };
+                assert_eq!(loaded.as_ref(), Ok(entries), "seed {seed}:\n{shown}");
             }
         }
     }

@@ -10,7 +10,7 @@ use crate::connection::{Connection, NewTree};
 use crate::escape::show;
 use crate::failure::{Failure, Outcome};
 use crate::input::Input;
-use crate::read::{self, Entry, Reader};
+use crate::read::{self, Entry, Notes, Reader};
 use crate::terminal::{self, counted};
 
 /// A batch is sent when it has this many rows or bytes.
@@ -34,12 +34,16 @@ impl Load {
         let input = Input::open(&self.file)?;
         let (name, progress) = (input.name.clone(), input.progress.clone());
         let blame = |problem| Failure::input(format!("{name}: {problem}"));
-        let untouched = |failure: Failure| failure.and("0 rows were loaded");
-        let mut reader =
-            Reader::open(input, &self.file, &self.options).map_err(blame).map_err(untouched)?;
-        let mut entry = Entry::default();
+        let (mut entry, mut notes) = (Entry::default(), Notes::default());
+        let tell = |notes: &Notes| {
+            progress.finish_and_clear();
+            notes.iter().for_each(|note| terminal::say(format!("note: {note}")));
+        };
         // A file that is wrong from its first row creates no tree.
-        let mut next = Ok(reader.next(&mut entry).map_err(blame).map_err(untouched)?);
+        let (mut next, mut reader) = Reader::open(input, &self.file, &self.options, &mut notes)
+            .and_then(|mut reader| Ok((Ok(reader.next(&mut entry, &mut notes)?), reader)))
+            .inspect_err(|_| tell(&notes))
+            .map_err(|problem| blame(problem).and("0 rows were loaded"))?;
         let mut batch = Batch::new(connection.open_tree(self.new_tree)?);
 
         let mut sent = Ok(());
@@ -48,11 +52,10 @@ impl Load {
                 sent = batch.send();
                 progress.set_message(counted(batch.loaded, "row", "rows"));
             }
-            next = reader.next(&mut entry);
+            next = reader.next(&mut entry, &mut notes);
         }
         let sent = sent.and_then(|()| batch.send());
-        progress.finish_and_clear();
-        reader.notes().for_each(|note| terminal::say(format!("note: {note}")));
+        tell(&notes);
         sent?;
         let rows = counted(batch.loaded, "row", "rows");
         let summary = format!("loaded {rows} into {}", show(&connection.tree));

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::str::FromStr;
 
-use crate::escape::{self, show};
+use crate::escape::show;
 
 /// How text stands for the bytes of one field. A number has its width in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,9 +63,9 @@ impl Field {
             Self::Hex => {
                 let digits = text.trim_ascii();
                 let digits = digits.strip_prefix(b"0x").unwrap_or(digits);
-                let bytes = digits.chunks(2).map(|pair| escape::read_hex(pair[0], *pair.get(1)?));
-                let bytes: Option<Vec<u8>> = bytes.collect();
-                return bytes.map(Cow::from).ok_or_else(|| misfit("pairs of hex digits"));
+                return hex::decode(digits)
+                    .map(Cow::from)
+                    .map_err(|_| misfit("pairs of hex digits"));
             }
             Self::Bool => word().parse::<bool>().map_err(|_| misfit("true or false"))?.into(),
             Self::Unsigned(_) => {
@@ -100,11 +100,7 @@ impl Field {
         let stored = || bytes.iter().fold(0_u128, |number, &byte| number << 8 | u128::from(byte));
         let text = match self {
             Self::Text => return Ok(bytes.into()),
-            Self::Hex => {
-                let mut digits = Vec::with_capacity(bytes.len() * 2);
-                escape::write_hex(bytes, &mut digits);
-                return Ok(digits.into());
-            }
+            Self::Hex => hex::encode(bytes),
             Self::Bool if stored() > 1 => return Err(format!("has {} for a bool", stored())),
             Self::Bool => (stored() == 1).to_string(),
             Self::Unsigned(_) => stored().to_string(),

@@ -1,207 +1,127 @@
 //! Works out from a sample whether input is JSON or a table, and how the table is written.
+//!
+//! | question | the first of these that applies |
+//! | --- | --- |
+//! | JSON? | the name says so; a first line opens as JSON does, and not every line has a tab |
+//! | delimiter | `sep=`; a tab in most lines; the one that splits rows best, or alone splits a header |
+//! | quotes in TSV | data if no spreadsheet would write them; dropped if they do a job; else in doubt |
+//! | spaces in CSV | in doubt if most rows have one after each delimiter; else data |
 
 use std::path::Path;
 
 use super::header::is_name;
 use super::lines::{Lines, Sample};
 use super::options::{Format, Options, Quoting, delimiter_name};
-use super::quotes::Quotes;
-use super::rows::{Dialect, Row, Rows};
+use super::quotes::{Quotes, looks_quoted};
+use super::rows::{Dialect, Row};
 use super::{LEADING_ROWS, Notes, Problem};
 use crate::escape::show;
 
-/// What the input holds.
-pub enum Shape {
-    /// JSON Lines.
-    Json,
-    /// Rows of fields.
-    Table(Dialect),
-}
-
-/// Examines the start of `lines`, and consumes only a line that tells Excel the delimiter.
+/// How the table at the start of `lines` is written, or `None` if they are JSON. It consumes only a
+/// line that tells Excel the delimiter.
 pub fn detect(
     lines: &mut Lines<'_>,
     path: &Path,
     options: &Options,
     notes: &mut Notes,
-) -> Result<Shape, Problem> {
-    let mut sample = lines.sample();
-    let mut delimiter = options.delimiter;
-    if let Some(declared) = declared_delimiter(&sample).filter(|_| !options.is_key_list()) {
-        delimiter = delimiter.or(Some(declared));
-        lines.skip(1)?;
-        sample = lines.sample();
-    }
-    let named = format_of(path);
-    let format = options.format.or(named);
-    let delimiter = match (delimiter, options.format) {
-        (_, Some(Format::Jsonl)) => return Ok(Shape::Json),
-        (Some(delimiter), _) => delimiter,
-        (_, Some(Format::Tsv)) => b'\t',
-        (_, None) if is_json(&sample, named, options) => return Ok(Shape::Json),
-        _ if options.is_key_list() => {
-            if format == Some(Format::Csv) {
-                b','
-            } else {
-                b'\t'
-            }
-        }
-        _ => find_delimiter(&sample, format)?,
+) -> Result<Option<Dialect>, Problem> {
+    let declared = if options.is_key_list() { None } else { lines.skip_sep()? };
+    let sample = lines.sample();
+    let format = options.format.or_else(|| Format::of(path));
+    let delimiter = match (options.delimiter.or(declared), options.format, format) {
+        (_, Some(Format::Jsonl), _) | (None, _, Some(Format::Jsonl)) => return Ok(None),
+        (Some(delimiter), ..) => delimiter,
+        (_, Some(Format::Tsv), _) => b'\t',
+        (.., Some(Format::Csv)) if options.is_key_list() => b',',
+        _ if options.is_key_list() => b'\t',
+        (_, None, _) if is_json(&sample) => return Ok(None),
+        _ => find_delimiter(&sample, format, options.export().unwrap_or(Quoting::Double))?,
     };
     let is_tsv = delimiter == b'\t' && options.format != Some(Format::Csv);
-    let mut dialect = match options.quoting {
-        Some(quoting) => Dialect::new(delimiter, quoting),
+    let dialect = match options.quoting {
         None if is_tsv => find_tsv_quoting(&sample, notes),
-        None => Dialect::new(delimiter, Quoting::Double),
+        quoting => Dialect::new(delimiter, quoting.unwrap_or(Quoting::Double)),
     };
-    dialect.trim = options.trim;
-    if !is_tsv && !options.trim && !options.no_trim {
+    if !is_tsv && !options.trim && !options.no_trim && options.export().is_none() {
         refuse_padding(&sample, delimiter)?;
     }
-    Ok(Shape::Table(dialect))
+    Ok(Some(dialect.with(options)))
 }
 
-fn format_of(path: &Path) -> Option<Format> {
-    match path.extension()?.to_ascii_lowercase().to_str()? {
-        "tsv" | "tab" => Some(Format::Tsv),
-        "csv" => Some(Format::Csv),
-        "jsonl" | "ndjson" | "json" => Some(Format::Jsonl),
-        _ => None,
-    }
-}
-
-fn declared_delimiter(sample: &Sample) -> Option<u8> {
-    let mut line = Vec::new();
-    sample.lines().next(&mut line).ok()??;
-    match super::lines::without_mark(&line) {
-        // A tab here would make the line a row: the key `sep=` with an empty value.
-        [b's', b'e', b'p', b'=', byte] if byte.is_ascii_punctuation() && *byte != b'"' => {
-            Some(*byte)
-        }
-        _ => None,
-    }
-}
-
-fn is_json(sample: &Sample, named: Option<Format>, options: &Options) -> bool {
-    if named == Some(Format::Jsonl) {
-        return true;
-    }
+fn is_json(sample: &Sample) -> bool {
     let is_valid = |line: &[u8]| serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
-    let opens = |line: &[u8]| {
-        let (bracket, rest) = line.trim_ascii().split_first()?;
-        Some(match (bracket, rest.trim_ascii().first()) {
-            (b'{' | b'[', None | Some(b'"')) | (b'[', Some(b'{' | b'[')) => true,
-            (b'[', _) => is_valid(line),
-            _ => false,
-        })
+    let opens = |line: &[u8]| match line.trim_ascii().split_first() {
+        Some((b'{', rest)) => matches!(rest.trim_ascii(), [] | [b'"', ..]),
+        Some((b'[', rest)) => {
+            matches!(rest.trim_ascii(), [] | [b'"' | b'{' | b'[', ..]) || is_valid(line)
+        }
+        _ => false,
     };
     // A tab may be the space between JSON members, where it leaves neither side a whole value.
-    let is_spaced_with_tabs = |line: &[u8]| {
-        line.trim_ascii().contains(&b'\t') && opens(line) == Some(true) && is_valid(line)
-    };
+    let is_spaced = |line: &[u8]| line.trim_ascii().contains(&b'\t') && is_valid(line);
     let is_tsv = sample.texts().all(|line| line.contains(&b'\t'))
-        && !sample.texts().next().is_some_and(is_spaced_with_tabs);
+        && !sample.texts().next().is_some_and(is_spaced);
     // The second line counts too, so that a title above JSON is reported as such.
-    !options.is_key_list()
-        && !is_tsv
-        && sample.texts().take(2).any(|line| opens(line) == Some(true))
+    !is_tsv && sample.texts().take(2).any(opens)
 }
 
-/// The sample's rows, and whether they all could be read.
-fn try_rows(sample: &Sample, dialect: Dialect) -> (Vec<Row>, bool) {
-    const MOST_ROWS: usize = 2000;
-    let mut rows = Rows::new(sample.lines(), dialect);
-    let mut read = Vec::new();
-    while read.len() < MOST_ROWS {
-        let mut row = Row::default();
-        match rows.next(&mut row) {
-            Ok(true) => read.push(row),
-            outcome => return (read, outcome.is_ok()),
-        }
-    }
-    (read, true)
+/// Whether, after any that have one field, all `rows` have the same number.
+fn is_even(rows: &[Row]) -> bool {
+    let mut widths = rows.iter().map(|row| row.fields.len()).skip_while(|width| *width == 1);
+    widths.next().is_some_and(|first| widths.all(|width| width == first))
 }
 
-/// How well one delimiter explains the sample.
-struct Fit {
-    delimiter: u8,
-    /// The first row that it splits.
-    first: Row,
-    /// How many rows it splits.
-    split: usize,
-    /// Whether it splits most rows.
-    is_common: bool,
-    /// Whether, a title aside, it splits every row into the same number of fields.
-    is_regular: bool,
-}
-
-impl Fit {
-    fn of(sample: &Sample, delimiter: u8) -> Option<Self> {
-        let quoted = Dialect { trim: true, ..Dialect::new(delimiter, Quoting::Double) };
-        let (mut rows, is_read) = try_rows(sample, quoted);
-        if !is_read && !rows.iter().any(|row| row.fields.len() > 1) {
-            rows = try_rows(sample, Dialect::new(delimiter, Quoting::None)).0;
-        }
-        let title = rows.iter().position(|row| row.fields.len() > 1)?;
-        let body = &rows[title..];
-        let split = body.iter().filter(|row| row.fields.len() > 1).count();
-        let is_common = split * 2 > rows.len();
-        let is_even = body.iter().all(|row| row.fields.len() == body[0].fields.len());
-        let is_regular = is_common && is_even && title < LEADING_ROWS;
-        Some(Self { delimiter, first: body[0].clone(), split, is_common, is_regular })
-    }
-
-    /// Whether its first row is a list of names, which prose with a comma in it is not.
-    fn starts_with_names(&self) -> bool {
-        self.first.fields.iter().all(is_name)
-            && !self.first.text.windows(2).any(|pair| pair == [self.delimiter, b' '])
-    }
-}
-
-fn find_delimiter(sample: &Sample, format: Option<Format>) -> Result<u8, Problem> {
+fn find_delimiter(
+    sample: &Sample,
+    format: Option<Format>,
+    quoting: Quoting,
+) -> Result<u8, Problem> {
     let lines = sample.texts().count();
-    let with_tabs = sample.texts().filter(|line| line.contains(&b'\t')).count();
+    let tabbed = sample.texts().filter(|line| line.contains(&b'\t')).count();
     // Commas are common in data and tabs are not, so tabs win unless the file claims to be CSV.
-    let is_tabbed = match format {
-        Some(Format::Csv) => false,
-        Some(Format::Tsv) => with_tabs > 0,
-        _ => with_tabs * 2 > lines,
-    };
-    if is_tabbed || lines == 0 {
+    let enough = if format == Some(Format::Tsv) { 1 } else { lines / 2 + 1 };
+    if lines == 0 || tabbed >= enough && format != Some(Format::Csv) {
         return Ok(b'\t');
     }
-    let mut fits: Vec<Fit> = b",;\t|".iter().filter_map(|&byte| Fit::of(sample, byte)).collect();
-    if fits.iter().any(|fit| fit.is_regular) {
-        fits.retain(|fit| fit.is_regular);
-    } else if fits.iter().any(|fit| fit.is_common) {
-        fits.retain(|fit| fit.is_common);
-    }
-    fits.sort_by_key(|fit| (fit.first.line, usize::MAX - fit.split));
+    let is_split = |row: &Row| row.fields.len() > 1;
+    let fit = |&delimiter: &u8| {
+        let rows = match (Dialect { trim: true, ..Dialect::new(delimiter, quoting) }).read(sample) {
+            (rows, false) if !rows.iter().any(is_split) => {
+                Dialect::new(delimiter, Quoting::None).read(sample).0
+            }
+            (rows, _) => rows,
+        };
+        let top = rows.iter().position(is_split)?;
+        let splits_most = rows.iter().filter(|row| is_split(row)).count() * 2 > rows.len();
+        let score = (splits_most, splits_most && is_even(&rows) && top < LEADING_ROWS);
+        Some((score, delimiter, rows[top].clone()))
+    };
+    let mut fits = Vec::from_iter(b",;\t|".iter().filter_map(fit));
+    let best = fits.iter().map(|fit| fit.0).max();
+    fits.retain(|fit| Some(fit.0) == best);
+    fits.sort_by_key(|(.., top)| top.line);
+    // Prose with a comma in it is no list of names.
+    let is_header =
+        |row: &Row, delimiter| row.fields.iter().all(is_name) && !is_spaced(row, delimiter);
     match &fits[..] {
-        [] => Err(Problem::at(
-            try_rows(sample, Dialect::new(b'\t', Quoting::None))
-                .0
-                .first()
-                .map_or(1, |row| row.line),
-            format!(
-                "no tab, comma, semicolon or pipe separates a key from a value in {}; pass \
-                 --delimiter, or --keys-only if each line is a key",
-                show(sample.texts().next().unwrap_or_default())
-            ),
+        [(_, only, _)] => Ok(*only),
+        [(_, one, top), (.., lower), ..] if top.line < lower.line && is_header(top, *one) => {
+            Ok(*one)
+        }
+        [(_, one, _), (_, other, row), ..] => {
+            let [a, b] = [*one, *other].map(delimiter_name);
+            let advice = format!("pass --delimiter {a} or --delimiter {b}");
+            Err(row.problem(format!("could be split at a {a} or at a {b}; {advice}")))
+        }
+        [] => Err(Dialect::new(b'\t', Quoting::None).read(sample).0.first().map_or_else(
+            || Problem::new("the first line cannot be read as a row; pass --delimiter"),
+            |row| {
+                row.problem(
+                    "has no tab, comma, semicolon or pipe between a key and a value; pass \
+                     --delimiter, or --keys-only if each line is a key",
+                )
+            },
         )),
-        [only] => Ok(only.delimiter),
-        [one, other, ..] if one.first.line < other.first.line && one.starts_with_names() => {
-            Ok(one.delimiter)
-        }
-        [one, other, ..] => {
-            let [a, b] = [one, other].map(|fit| delimiter_name(fit.delimiter));
-            let text = format!(
-                "either a {a} or a {b} could separate the columns of {}; pass --delimiter {a} or \
-                 --delimiter {b}",
-                show(&other.first.text)
-            );
-            Err(Problem::at(other.first.line, text))
-        }
     }
 }
 
@@ -209,72 +129,56 @@ fn find_delimiter(sample: &Sample, format: Option<Format>) -> Result<u8, Problem
 fn find_tsv_quoting(sample: &Sample, notes: &mut Notes) -> Dialect {
     let plain = Dialect { doubts_needless_escapes: true, ..Dialect::new(b'\t', Quoting::Scan) };
     let undecided = Dialect { doubts_double_quotes: true, ..plain };
-    let fields = || sample.texts().flat_map(|line| line.split(|byte| *byte == b'\t'));
-    let has = |quotes| fields().any(|field| Quotes::of(field) == quotes);
-    if !has(Quotes::Closed) && !has(Quotes::Open) {
-        return if has(Quotes::Stray) { plain } else { undecided };
-    }
-
     let double = Dialect::new(b'\t', Quoting::Double);
-    let (rows, is_read) = try_rows(sample, double);
-    let is_all_quoted = |line: &[u8]| {
-        let mut fields = line.split(|byte| *byte == b'\t').filter(|field| !field.is_empty());
-        fields.all(|field| Quotes::of(field) == Quotes::Closed)
-    };
-    let first = sample.texts().find(|line| line.contains(&b'\t'));
-    let spans_lines = |row: &&Row| row.text.contains(&b'\n') || row.text.contains(&b'\r');
-    let has_strays = rows.iter().filter(|row| !spans_lines(row)).any(|row| {
-        let raw = || row.text.split(|byte| *byte == b'\t');
-        raw().count() == row.fields.len() && raw().any(|field| Quotes::of(field) == Quotes::Stray)
-    });
-    let is_even = |rows: &[Row]| {
-        let mut widths = rows.iter().map(|row| row.fields.len()).skip_while(|width| *width == 1);
-        widths.next().is_some_and(|first| widths.all(|width| width == first))
-    };
-    // Quotes that had a job to do: they hold the columns together, or they guard doubled quotes.
-    let raw_rows = try_rows(sample, Dialect::new(b'\t', Quoting::None)).0;
-    let raw_is_even =
-        is_even(&raw_rows) && (raw_rows.len() == rows.len() || raw_rows[0].fields.len() > 1);
-    let is_needed = is_even(&rows) && !raw_is_even
-        || fields().any(|field| {
-            Quotes::of(field) == Quotes::Closed && field[1..field.len() - 1].contains(&b'"')
-        });
-
-    let is_malformed = !is_read && (sample.is_whole || has(Quotes::Stray));
-    if first.is_some_and(is_all_quoted) && !has_strays || is_needed && !has_strays && !is_malformed
-    {
-        notes.add("quotes", || {
-            "the double quotes around fields were dropped; --quoting none keeps them".into()
-        });
-        double
-    } else if has_strays || is_malformed && (raw_is_even || raw_rows.len() == 1) {
-        notes.add("quotes", || {
-            "the double quotes around fields were kept; --quoting double drops them".into()
-        });
-        plain
-    } else {
-        undecided
+    let fields = || sample.texts().flat_map(|line| line.split(|byte| *byte == b'\t'));
+    let has_stray = fields().any(|field| Quotes::of(field) == Quotes::Stray);
+    if !fields().any(looks_quoted) {
+        return if has_stray { plain } else { undecided };
     }
+    let (raw, (rows, is_read)) =
+        (Dialect::new(b'\t', Quoting::None).read(sample).0, double.read(sample));
+    let is_closed = |field: &[u8]| Quotes::of(field) == Quotes::Closed;
+    let is_all_quoted =
+        |row: &Row| row.fields.iter().all(|field| field.is_empty() || is_closed(field));
+    let is_raw_even = is_even(&raw) && (raw.len() == rows.len() || raw[0].fields.len() > 1);
+    let is_needed = is_even(&rows) && !is_raw_even
+        || fields().any(|field| is_closed(field) && field[1..field.len() - 1].contains(&b'"'));
+    // A sample may end inside quotes that the file goes on to close.
+    let is_malformed = !is_read && (sample.is_whole || has_stray);
+    let (dialect, outcome) = match raw.iter().find(|row| row.fields.len() > 1) {
+        _ if rows.iter().any(|row| row.has_stray_quote) => (plain, "kept; --quoting double drops"),
+        top if top.is_some_and(is_all_quoted) || is_needed && !is_malformed => {
+            (double, "dropped; --quoting none keeps")
+        }
+        _ if is_malformed && (is_raw_even || raw.len() == 1) => {
+            (plain, "kept; --quoting double drops")
+        }
+        _ => return undecided,
+    };
+    let line = raw.iter().find(|row| row.fields.iter().any(looks_quoted)).map_or(1, |row| row.line);
+    notes.add("quotes", || {
+        format!("from line {line}, double quotes around fields were {outcome} them")
+    });
+    dialect
+}
+
+fn is_spaced(row: &Row, delimiter: u8) -> bool {
+    row.text.windows(2).any(|pair| pair == [delimiter, b' '])
 }
 
 /// In CSV a space after the comma is data, but people who type `a, b` do not mean it so.
 fn refuse_padding(sample: &Sample, delimiter: u8) -> Result<(), Problem> {
-    let (rows, _) = try_rows(sample, Dialect::new(delimiter, Quoting::Double));
-    let rows: Vec<&Row> = rows.iter().filter(|row| row.fields.len() > 1).collect();
-    let is_padded = |row: &&&Row| {
-        row.text.windows(2).any(|pair| pair == [delimiter, b' '])
-            && row.fields.iter().skip(1).all(|field| field.is_empty() || field.starts_with(b" "))
-    };
-    match rows.iter().find(is_padded) {
-        Some(row) if rows.iter().filter(is_padded).count() * 2 > rows.len() => {
-            let text = format!(
-                "a space follows each {} in {}; pass --trim to drop such spaces, or --no-trim to \
-                 store them",
-                delimiter_name(delimiter),
-                show(&row.text)
-            );
-            Err(Problem::at(row.line, text))
-        }
-        _ => Ok(()),
+    let (mut rows, _) = Dialect::new(delimiter, Quoting::Double).read(sample);
+    rows.retain(|row| row.fields.len() > 1);
+    let count = rows.len();
+    rows.retain(|row| {
+        is_spaced(row, delimiter) && row.fields.iter().skip(1).all(|f| matches!(f, [] | [b' ', ..]))
+    });
+    if rows.len() * 2 <= count {
+        return Ok(());
     }
+    Err(rows[0].problem(format!(
+        "has a space after each {}; pass --trim to drop such spaces, or --no-trim to store them",
+        delimiter_name(delimiter)
+    )))
 }

@@ -7,11 +7,11 @@ use std::borrow::Cow;
 
 use serde::de::IgnoredAny;
 
-use super::header::is_position;
+use super::layout::is_position;
 use super::lines::{Lines, without_mark};
-use super::options::Options;
+use super::options::{OnNull, Options};
 use super::rows::MAX_COLUMNS;
-use super::{Entry, Notes, Problem};
+use super::{Entry, Field, Notes, Problem, export};
 use crate::escape::show;
 use crate::form::Form;
 
@@ -31,16 +31,34 @@ impl<'a> JsonLines<'a> {
     /// Reads the next entry into `entry`, or returns false at the end.
     pub fn next(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<bool, Problem> {
         while self.lines.next(&mut self.line)?.is_some() {
-            let (text, line) = (without_mark(&self.line).trim_ascii(), self.lines.number());
+            let (options, line) = (self.options, self.lines.number());
+            if let Some(quoting) = options.export() {
+                self.line = export::unescape_line(&self.line, quoting);
+            }
+            let text = without_mark(&self.line).trim_ascii();
             if text.is_empty() {
                 continue;
             }
+            // A database doubles the backslash of each of JSON's own escapes.
+            let is_doubled = |three: &[u8]| {
+                matches!(three, [b'\\', b'\\', b'\\' | b'"' | b'n' | b'r' | b't' | b'u'])
+            };
+            if options.quoting.is_none() && text.contains(&b'\\') && text.windows(3).any(is_doubled)
+            {
+                notes.add("backslashes", || {
+                    format!("from line {line}, \\\\ was read as one backslash; {}", export::ADVICE)
+                });
+            }
             let problem = |why| Problem::at(line, why);
-            let options = self.options;
             let record = Record::parse(text, line).map_err(problem)?;
             let key = record.key(options).map_err(problem)?;
             let value = record.value(options).map_err(problem)?;
-            entry.fill(line, &key, &value, options.forms)?;
+            let [key, value] =
+                [&key, &value].map(|(text, is_null)| Field { text, is_null: *is_null });
+            if !entry.fill(line, key, value, OnNull::Text, options, notes)? {
+                continue;
+            }
+            notes.check_text(line, text, options);
             if record.members.len() > 2 && options.key.is_none() && !options.whole_row {
                 notes.add("members", || {
                     format!("line {line} has other members, which were left out; see --whole-row")
@@ -52,6 +70,9 @@ impl<'a> JsonLines<'a> {
     }
 }
 
+/// A member's text, and whether it is a null.
+type Member<'a> = (Cow<'a, [u8]>, bool);
+
 /// One line: an object, or an array whose members are named by their places, from 1.
 struct Record<'a> {
     text: &'a [u8],
@@ -62,8 +83,8 @@ struct Record<'a> {
 
 impl<'a> Record<'a> {
     fn parse(text: &'a [u8], line: u64) -> Result<Self, String> {
-        let checked =
-            str::from_utf8(text).map_err(|_| "JSON must be UTF-8, and this line is not")?;
+        let checked = str::from_utf8(text)
+            .map_err(|_| "this line is not UTF-8; name its encoding with --encoding")?;
         if let Err(error) = serde_json::from_str::<IgnoredAny>(checked) {
             return Err(explain(text, &error, line));
         }
@@ -87,20 +108,18 @@ impl<'a> Record<'a> {
         Ok(Self { text, is_array, members })
     }
 
-    fn key(&self, options: &Options) -> Result<Cow<'a, [u8]>, String> {
+    fn key(&self, options: &Options) -> Result<Member<'a>, String> {
         let (json, is_hex) = self.find(options.key.as_deref(), "key", "1")?;
         match json[0] {
             b'{' | b'[' if self.is_array => Err(ONE_DOCUMENT.into()),
-            b'{' | b'[' | b'n' => {
-                Err(format!("the key {} is not a string or a number", show(json)))
-            }
-            _ => contents(json, is_hex),
+            b'{' | b'[' => Err(format!("the key {} is not a string or a number", show(json))),
+            _ => contents(json, is_hex, options),
         }
     }
 
-    fn value(&self, options: &Options) -> Result<Cow<'a, [u8]>, String> {
+    fn value(&self, options: &Options) -> Result<Member<'a>, String> {
         if options.keys_only || options.whole_row {
-            return Ok(if options.whole_row { self.text } else { &[] }.into());
+            return Ok((if options.whole_row { self.text } else { &[] }.into(), false));
         }
         let count = self.members.len();
         if self.is_array && count != 2 && options.value.is_none() {
@@ -110,7 +129,7 @@ impl<'a> Record<'a> {
         }
         let other = if options.key.as_deref() == Some("2") { "1" } else { "2" };
         let (json, is_hex) = self.find(options.value.as_deref(), "value", other)?;
-        contents(json, is_hex)
+        contents(json, is_hex, options)
     }
 
     /// The member chosen for `part`, and whether it is in the hex form that `scan` falls back to.
@@ -162,10 +181,11 @@ fn string(json: &[u8]) -> Result<String, String> {
     serde_json::from_slice(json).map_err(|_| format!("{} has half a surrogate pair", show(json)))
 }
 
-fn contents(json: &[u8], is_hex: bool) -> Result<Cow<'_, [u8]>, String> {
+fn contents<'a>(json: &'a [u8], is_hex: bool, options: &Options) -> Result<Member<'a>, String> {
     let text: Cow<[u8]> =
         if json[0] == b'"' { string(json)?.into_bytes().into() } else { json.into() };
-    Ok(if is_hex { Form::HEX.parse(&text)?.into_owned().into() } else { text })
+    let is_null = json == b"null" || options.is_null(&text);
+    Ok((if is_hex { Form::HEX.parse(&text)?.into_owned().into() } else { text }, is_null))
 }
 
 fn explain(text: &[u8], error: &serde_json::Error, line: u64) -> String {

@@ -1,6 +1,7 @@
 //! Chooses the columns that hold keys and values.
 
-use super::header::{is_called, is_position, list};
+use std::cmp::Reverse;
+
 use super::options::Options;
 use super::rows::Row;
 use super::{Notes, Problem};
@@ -34,12 +35,10 @@ impl Layout {
         let needed = 1 + usize::from(wants_value);
         let width = first.fields.len();
         if width < needed {
-            let text = format!(
-                "{} has no value; if it is a title, pass --skip {}, and if not, check --delimiter",
-                show(&first.text),
+            return Err(first.problem(format!(
+                "has no value; if it is a title, pass --skip {}, and if not, check --delimiter",
                 first.line
-            );
-            return Err(Problem::at(first.line, text));
+            )));
         }
         let is_used = |column: &usize| {
             rows.iter().any(|row| row.fields.get(*column).is_some_and(|field| !field.is_empty()))
@@ -80,7 +79,7 @@ impl Layout {
                     first.line,
                     show(&first.fields[key]),
                     values.unwrap_or_default()
-                ) + if options.header || options.key.is_some() {
+                ) + if options.header || named(options).next().is_some() {
                     ""
                 } else {
                     "; if it is data, pass --no-header"
@@ -115,4 +114,48 @@ fn locate(first: &Row, is_header: bool, choice: &str) -> Result<usize, Problem> 
         ),
     };
     Err(Problem::at(first.line, text))
+}
+
+/// The names, and not numbers, by which the user chose columns.
+fn named(options: &Options) -> impl Iterator<Item = &String> {
+    options.key.iter().chain(&options.value).filter(|name| !is_position(name))
+}
+
+/// Which of `rows` is the header, if the user chose a column by name. There must be some.
+pub fn find_named(rows: &[Row], options: &Options) -> Result<Option<usize>, Problem> {
+    if named(options).next().is_none() {
+        return Ok(None);
+    }
+    if options.no_header {
+        return Err(Problem::new("with --no-header, give --key and --value as numbers from 1"));
+    }
+    let lacks = |row: &Row, name: &str| !row.fields.iter().any(|field| is_called(field, name));
+    let missing = |row: &Row| Vec::from_iter(named(options).filter(|name| lacks(row, name)));
+    rows.iter().position(|row| missing(row).is_empty()).map(Some).ok_or_else(|| {
+        let likeliest =
+            rows.iter().min_by_key(|row| (missing(row).len(), Reverse(row.fields.len())));
+        let row = likeliest.unwrap_or(&rows[0]);
+        let text =
+            format!("no column is named {}; this row has {}", show(missing(row)[0]), list(row));
+        Problem::at(row.line, text)
+    })
+}
+
+/// Whether `field` is `name`, give or take letter case and the spaces around it.
+pub fn is_called(field: &[u8], name: &str) -> bool {
+    let field = field.trim_ascii();
+    field.eq_ignore_ascii_case(name.trim().as_bytes())
+        || !field.is_ascii() && String::from_utf8_lossy(field).to_lowercase() == name.to_lowercase()
+}
+
+/// Whether a column was chosen by its number.
+pub fn is_position(choice: &str) -> bool {
+    !choice.is_empty() && choice.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// The first fields of `row`, for a message.
+fn list(row: &Row) -> String {
+    const SHOWN_FIELDS: usize = 12;
+    let shown: Vec<String> = row.fields.iter().take(SHOWN_FIELDS).map(show).collect();
+    shown.join(", ") + if row.fields.len() > SHOWN_FIELDS { ", ..." } else { "" }
 }

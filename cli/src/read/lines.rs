@@ -44,6 +44,17 @@ impl Sample {
         Lines { is_fenced: self.is_fenced, ..lines }
     }
 
+    /// Its first bytes.
+    pub fn start(&self) -> &[u8] {
+        &self.text[..self.text.len().min(512)]
+    }
+
+    /// Whether most of its lines end in a carriage return and a line feed.
+    pub fn is_crlf(&self) -> bool {
+        let line_feeds = self.text.iter().filter(|byte| **byte == b'\n').count();
+        self.text.windows(2).filter(|pair| pair == b"\r\n").count() * 2 > line_feeds
+    }
+
     /// The lines that are not blank, without their ends.
     pub fn texts(&self) -> impl Iterator<Item = &[u8]> {
         let lines = self.text.split(|byte| *byte == self.terminator);
@@ -124,6 +135,26 @@ impl<'a> Lines<'a> {
         let language = without_mark(&line).strip_prefix(FENCE);
         self.is_fenced = language.is_some_and(|name| name.iter().all(u8::is_ascii_alphanumeric));
         self.skip(self.is_fenced.into())
+    }
+
+    /// Passes over a line such as `sep=;`, which tells Excel the delimiter, and gives that.
+    pub fn skip_sep(&mut self) -> Result<Option<u8>, Problem> {
+        let mut line = Vec::new();
+        self.sample().lines().next(&mut line)?;
+        match *without_mark(&line) {
+            // A tab here would make the line a row: the key `sep=` with an empty value.
+            [b's', b'e', b'p', b'=', byte] if byte.is_ascii_punctuation() && byte != b'"' => {
+                self.skip(1).map(|()| Some(byte))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Leaves the rest of the input unused. It is still read, so that its writer gets no error.
+    pub fn finish(&mut self) -> Result<(), Problem> {
+        self.ahead = Cursor::default();
+        self.failure.take().map_or(Ok(()), Err)?;
+        Ok(io::copy(&mut self.rest, &mut io::sink()).map(drop)?)
     }
 
     /// The number of the last line read, counting from 1.

@@ -5,7 +5,7 @@
 //! settles the matter.
 
 mod dialect;
-mod encoding;
+mod export;
 mod header;
 mod json;
 mod layout;
@@ -21,19 +21,21 @@ use std::fmt;
 use std::io::{self, Read};
 use std::path::Path;
 
-use self::dialect::Shape;
+use farleaf_common::text;
+
 use self::json::JsonLines;
 use self::lines::Lines;
 pub use self::lines::SAMPLE_BYTES;
 #[cfg(test)]
 pub use self::options::Format;
+use self::options::OnNull;
 pub use self::options::Options;
 pub use self::quotes::needs_escaping;
 pub use self::table::LEADING_ROWS;
 use self::table::Table;
 #[cfg(test)]
 pub use self::tests::all;
-use crate::form::Forms;
+use crate::dump;
 
 /// Why the input cannot be read any further.
 #[derive(Debug)]
@@ -78,69 +80,136 @@ pub struct Entry {
     pub value: Vec<u8>,
 }
 
+/// A key or a value as a file has it.
+#[derive(Clone, Copy)]
+struct Field<'a> {
+    text: &'a [u8],
+    is_null: bool,
+}
+
 impl Entry {
-    fn fill(&mut self, line: u64, key: &[u8], value: &[u8], forms: Forms) -> Result<(), Problem> {
+    /// Takes a row, or returns false if it is to be left out. `usual` is its format's way with nulls.
+    fn fill(
+        &mut self,
+        line: u64,
+        key: Field<'_>,
+        value: Field<'_>,
+        usual: OnNull,
+        options: &Options,
+        notes: &mut Notes,
+    ) -> Result<bool, Problem> {
+        const SKIP: &str = "--on-null skip leaves such rows out";
         let problem = |why| Problem::at(line, why);
+        let action = options.on_null.unwrap_or(usual);
+        let (text, stored) = match action {
+            OnNull::Skip if key.is_null || value.is_null => {
+                notes.add("null", || {
+                    format!("from line {line}, rows with a null were left out, by --on-null skip")
+                });
+                return Ok(false);
+            }
+            _ if key.is_null => return Err(problem(format!("the key is null; {SKIP}"))),
+            OnNull::Stop if value.is_null => {
+                return Err(problem(format!("the value is null; {SKIP}")));
+            }
+            OnNull::Empty if value.is_null => (&[][..], "empty values"),
+            _ => (value.text, "text"),
+        };
+        let explain =
+            |why| if value.is_null { format!("the value is null: {why}; {SKIP}") } else { why };
         self.line = line;
         self.key.clear();
-        self.key.extend_from_slice(&forms.parse_key(key).map_err(problem)?);
+        self.key.extend_from_slice(&options.forms.parse_key(key.text).map_err(problem)?);
         self.value.clear();
-        self.value.extend_from_slice(&forms.parse_value(value).map_err(problem)?);
-        Ok(())
+        self.value
+            .extend_from_slice(&options.forms.parse_value(text).map_err(explain).map_err(problem)?);
+        if value.is_null && options.on_null.is_none() {
+            notes.add("null", || format!("from line {line}, nulls were stored as {stored}; --on-null chooses what becomes of them"));
+        }
+        Ok(true)
     }
 }
 
 /// What the reader decided or noticed that its user should hear of: one note of each kind.
 #[derive(Default)]
-struct Notes(Vec<(&'static str, String)>);
+pub struct Notes(Vec<(&'static str, String)>);
 
 impl Notes {
+    /// The notes, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(_, text)| text.as_str())
+    }
+
     fn add(&mut self, kind: &'static str, text: impl FnOnce() -> String) {
         if !self.0.iter().any(|(seen, _)| *seen == kind) {
             self.0.push((kind, text()));
         }
     }
-}
 
-enum Source<'a> {
-    Table(Box<Table<'a>>),
-    Json(JsonLines<'a>),
+    /// Notes a row whose encoding may not be the one that it was read in.
+    fn check_text(&mut self, line: u64, row: &[u8], options: &Options) {
+        match str::from_utf8(row) {
+            _ if options.encoding == Some(text::Encoding::Bytes) => {}
+            Err(_) => self.add("encoding", || {
+                format!("line {line} is not UTF-8, and was stored as it is; --encoding converts it")
+            }),
+            Ok(row) if row.contains(char::REPLACEMENT_CHARACTER) => self.add("replaced", || {
+                format!("line {line} has U+FFFD, which stands for bytes that could not be decoded; check --encoding")
+            }),
+            Ok(_) => {}
+        }
+    }
 }
 
 /// Streams the entries of one input.
-pub struct Reader<'a> {
-    source: Source<'a>,
-    notes: Notes,
+pub enum Reader<'a> {
+    /// TSV or CSV.
+    Table(Box<Table<'a>>),
+    /// JSON Lines.
+    Json(Box<JsonLines<'a>>),
 }
 
 impl<'a> Reader<'a> {
     /// Works out what `input` holds. The extension of `path` counts as evidence.
-    pub fn open(input: impl Read + 'a, path: &Path, options: &'a Options) -> Result<Self, Problem> {
-        let mut notes = Notes::default();
-        let mut lines = Lines::open(encoding::decode(input, options.encoding)?)?;
+    pub fn open(
+        input: impl Read + 'a,
+        path: &Path,
+        options: &'a Options,
+        notes: &mut Notes,
+    ) -> Result<Self, Problem> {
+        let mut lines = Lines::open(Box::new(text::decode(input, options.encoding)))?;
+        if options.encoding.is_none() {
+            refuse_binary(lines.sample().start())?;
+        }
         lines.skip(options.skip)?;
         if !options.is_key_list() {
             lines.skip_fence()?;
         }
-        let source = match dialect::detect(&mut lines, path, options, &mut notes)? {
-            Shape::Json => Source::Json(JsonLines::new(lines, options)),
-            Shape::Table(dialect) => {
-                Source::Table(Box::new(Table::open(lines, dialect, options, &mut notes)?))
-            }
-        };
-        Ok(Self { source, notes })
+        Ok(match dialect::detect(&mut lines, path, options, notes)? {
+            Some(dialect) => Self::Table(Table::open(lines, dialect, options, notes)?.into()),
+            None => Self::Json(JsonLines::new(lines, options).into()),
+        })
     }
 
     /// Reads the next entry into `entry`, or returns false at the end.
-    pub fn next(&mut self, entry: &mut Entry) -> Result<bool, Problem> {
-        match &mut self.source {
-            Source::Table(table) => table.next(entry, &mut self.notes),
-            Source::Json(json) => json.next(entry, &mut self.notes),
+    pub fn next(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<bool, Problem> {
+        match self {
+            Self::Table(table) => table.next(entry, notes),
+            Self::Json(json) => json.next(entry, notes),
         }
     }
+}
 
-    /// What was decided or noticed so far.
-    pub fn notes(&self) -> impl Iterator<Item = &str> {
-        self.notes.0.iter().map(|(_, text)| text.as_str())
-    }
+fn refuse_binary(start: &[u8]) -> Result<(), Problem> {
+    let count = |byte: u8| start.iter().filter(|other| **other == byte).count();
+    let what = match text::not_text(start) {
+        Some(what) => what,
+        None if start.starts_with(&dump::MAGIC) => "a Farleaf dump; use `farleaf restore`",
+        None if count(0) >= count(b'\n').max(2) => {
+            "full of NUL bytes; if it is UTF-16, pass --encoding utf-16le or utf-16be, and if it is \
+             UTF-32, convert it with iconv"
+        }
+        None => return Ok(()),
+    };
+    Err(Problem::at(1, format!("this is {what} (--encoding bytes reads it as it is)")))
 }

@@ -1,6 +1,9 @@
 //! The flags that say how to read a file.
 
+use std::path::Path;
+
 use clap::{Args, ValueEnum};
+use farleaf_common::text::Encoding;
 
 use crate::form::Forms;
 
@@ -34,17 +37,27 @@ pub struct Options {
     /// What separates columns: one character, or tab, comma, semicolon, pipe or space
     #[arg(long, short, value_name = "CHAR", value_parser = parse_delimiter)]
     pub delimiter: Option<u8>,
-    /// Which quotes are not part of the data [default: worked out from the contents]
+    /// Load rows that have only spaces and delimiters
+    #[arg(long)]
+    pub keep_blank: bool,
+    /// Which quotes and escapes are not part of the data [default: worked out from the contents]
     #[arg(long, value_enum)]
     pub quoting: Option<Quoting>,
+    /// What to do with a row whose value is null [default: text in JSON, and otherwise empty]
+    #[arg(long, value_enum, value_name = "ACTION")]
+    pub on_null: Option<OnNull>,
+    /// Take a field that is this text for a null, such as NULL or NA
+    #[arg(long, value_name = "TEXT")]
+    pub null_text: Option<String>,
     /// Drop the spaces around each field
     #[arg(long)]
     pub trim: bool,
     /// Keep the spaces around each field, even if every row has them
     #[arg(long, conflicts_with = "trim")]
     pub no_trim: bool,
-    /// How the file's text is encoded [default: UTF-16 if it looks so, else bytes]
-    #[arg(long, value_enum)]
+    /// How the file's text is encoded, such as windows-1252 or utf-16le, to be stored as UTF-8
+    /// [default: as a byte-order mark says, or else bytes, which are stored as they are]
+    #[arg(long, value_name = "NAME")]
     pub encoding: Option<Encoding>,
     #[command(flatten)]
     pub forms: Forms,
@@ -54,6 +67,16 @@ impl Options {
     /// Whether the input is a bare list of keys.
     pub(super) fn is_key_list(&self) -> bool {
         self.keys_only && self.key.is_none()
+    }
+
+    /// Whether `field` is what the user calls a null.
+    pub(super) fn is_null(&self, field: &[u8]) -> bool {
+        self.null_text.as_ref().is_some_and(|null| null.as_bytes() == field)
+    }
+
+    /// The quoting, if it is that of a database's export.
+    pub(super) fn export(&self) -> Option<Quoting> {
+        self.quoting.filter(|quoting| quoting.is_export())
     }
 }
 
@@ -69,6 +92,18 @@ pub enum Format {
     Jsonl,
 }
 
+impl Format {
+    /// What the extension of `path` suggests.
+    pub(super) fn of(path: &Path) -> Option<Self> {
+        match path.extension()?.to_ascii_lowercase().to_str()? {
+            "tsv" | "tab" => Some(Self::Tsv),
+            "csv" => Some(Self::Csv),
+            "jsonl" | "ndjson" | "json" => Some(Self::Jsonl),
+            _ => None,
+        }
+    }
+}
+
 /// A way of quoting fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Quoting {
@@ -78,20 +113,34 @@ pub enum Quoting {
     Double,
     /// $'...' as `farleaf scan` writes it
     Scan,
+    /// Backslashes, as in PostgreSQL's COPY and pg_dump, with \N for a null
+    #[value(alias = "postgresql")]
+    Postgres,
+    /// Backslashes, as in MySQL's and MariaDB's INTO OUTFILE and --batch, with \N for a null
+    #[value(alias = "mariadb")]
+    Mysql,
+    /// The same, with ENCLOSED BY '"'
+    #[value(alias = "mariadb-csv")]
+    MysqlCsv,
 }
 
-/// A way of storing text.
+impl Quoting {
+    pub(super) fn is_export(self) -> bool {
+        matches!(self, Self::Postgres | Self::Mysql | Self::MysqlCsv)
+    }
+}
+
+/// What becomes of a row whose value is null.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Encoding {
-    /// UTF-8 or anything else, stored as it is
-    #[value(alias = "utf-8", alias = "utf8")]
-    Bytes,
-    /// Little-endian UTF-16, stored as UTF-8
-    #[value(name = "utf-16le")]
-    Utf16Le,
-    /// Big-endian UTF-16, stored as UTF-8
-    #[value(name = "utf-16be")]
-    Utf16Be,
+pub enum OnNull {
+    /// Store an empty value
+    Empty,
+    /// Store the null as the file spells it
+    Text,
+    /// Leave the row out, as also one whose key is null
+    Skip,
+    /// Stop at it
+    Stop,
 }
 
 const DELIMITER_NAMES: [(&str, u8); 5] =

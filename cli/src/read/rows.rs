@@ -4,17 +4,21 @@
 //! swallows the rest of the file. So each quoted row is first checked and bounded here.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 
 use csv::ByteRecord;
 
-use super::Problem;
-use super::lines::{Lines, MAX_ROW_BYTES, without_mark};
-use super::options::Quoting;
+use super::lines::{Lines, MAX_ROW_BYTES, Sample, without_mark};
+use super::options::{Options, Quoting};
 use super::quotes::{looks_quoted, needs_escaping};
+use super::{Notes, Problem, export};
 use crate::escape::{self, show};
 
 /// The most fields in a row: as many as a spreadsheet has columns.
 pub const MAX_COLUMNS: usize = 16_384;
+
+/// The most rows of a sample that are looked at.
+const SAMPLE_ROWS: usize = 2000;
 
 /// How the fields of a table are written.
 #[derive(Clone, Copy, Debug)]
@@ -28,8 +32,12 @@ pub struct Dialect {
     pub doubts_double_quotes: bool,
     /// Whether a `$'...'` field that `scan` had no reason to write stops the load.
     pub doubts_needless_escapes: bool,
+    /// Whether a backslash that may be a database's escape gets a note.
+    pub doubts_backslashes: bool,
     /// Whether spaces around a field are dropped.
     pub trim: bool,
+    /// Whether a line of only spaces and delimiters is a row.
+    pub keeps_blank: bool,
 }
 
 impl Dialect {
@@ -40,8 +48,33 @@ impl Dialect {
             quoting,
             doubts_double_quotes: false,
             doubts_needless_escapes: false,
+            doubts_backslashes: false,
             trim: false,
+            keeps_blank: quoting.is_export(),
         }
+    }
+
+    /// Adds what `options` settle.
+    pub fn with(self, options: &Options) -> Self {
+        Self {
+            doubts_backslashes: options.quoting.is_none(),
+            trim: options.trim,
+            keeps_blank: self.keeps_blank || options.keep_blank,
+            ..self
+        }
+    }
+
+    /// The first rows of `sample`, and whether they all could be read.
+    pub fn read(self, sample: &Sample) -> (Vec<Row>, bool) {
+        let (mut rows, mut read) = (Rows::new(sample.lines(), self), Vec::new());
+        while read.len() < SAMPLE_ROWS {
+            let mut row = Row::default();
+            match rows.next(&mut row, &mut Notes::default()) {
+                Ok(true) => read.push(row),
+                outcome => return (read, outcome.is_ok()),
+            }
+        }
+        (read, true)
     }
 }
 
@@ -58,6 +91,17 @@ pub struct Row {
     pub follows_gap: bool,
     /// Whether a field was in the `$'...'` form.
     pub has_escapes: bool,
+    /// Whether a field that is not in double quotes has one, which no spreadsheet would write.
+    pub has_stray_quote: bool,
+    /// The columns in which a database's export has a null.
+    pub nulls: Vec<usize>,
+}
+
+impl Row {
+    /// A problem that shows the row, and goes on with `text`.
+    pub fn problem(&self, text: impl Display) -> Problem {
+        Problem::at(self.line, format!("{} {text}", show(&self.text)))
+    }
 }
 
 /// Where in a double-quoted row a byte falls.
@@ -78,44 +122,137 @@ pub struct Rows<'a> {
     csv: csv::Reader<VecDeque<u8>>,
     line: Vec<u8>,
     is_first: bool,
+    /// What ends a row from MySQL, which leaves any other line end in a field as it is.
+    only_end: Option<&'static [u8]>,
 }
 
 impl<'a> Rows<'a> {
     /// Reads `lines` as a table in `dialect`.
-    pub fn new(lines: Lines<'a>, dialect: Dialect) -> Self {
+    pub fn new(mut lines: Lines<'a>, dialect: Dialect) -> Self {
         let csv = csv::ReaderBuilder::new()
             .has_headers(false)
             .flexible(true)
             .delimiter(dialect.delimiter)
             .terminator(csv::Terminator::Any(b'\n'))
             .from_reader(VecDeque::new());
-        Self { lines, dialect, csv, line: Vec::new(), is_first: true }
+        let only_end = matches!(dialect.quoting, Quoting::Mysql | Quoting::MysqlCsv)
+            .then(|| if lines.sample().is_crlf() { &b"\r\n"[..] } else { b"\n" });
+        Self { lines, dialect, csv, line: Vec::new(), is_first: true, only_end }
     }
 
     /// Reads the next row into `row`, or returns false at the end.
-    pub fn next(&mut self, row: &mut Row) -> Result<bool, Problem> {
-        let delimiter = self.dialect.delimiter;
+    pub fn next(&mut self, row: &mut Row, notes: &mut Notes) -> Result<bool, Problem> {
+        let Dialect { delimiter, quoting, keeps_blank, .. } = self.dialect;
         row.follows_gap = false;
         let end = loop {
-            let Some(end) = self.lines.next(&mut self.line)? else { return Ok(false) };
+            let Some(end) = self.next_line()? else { return Ok(false) };
+            let (text, line) = (without_mark(&self.line), self.lines.number());
             let is_filler = |byte: &u8| byte.is_ascii_whitespace() || *byte == delimiter;
-            if !without_mark(&self.line).iter().all(is_filler) {
+            if !text.iter().all(is_filler) || keeps_blank && !text.is_empty() {
                 break end;
+            }
+            if text.contains(&delimiter) {
+                notes.add("blank", || {
+                    format!("line {line} has only blank fields, and was skipped; --keep-blank loads such rows")
+                });
             }
             row.follows_gap = true;
         };
-        row.line = self.lines.number();
+        let line = self.lines.number();
+        row.line = line;
         row.text.clear();
         row.text.extend_from_slice(without_mark(&self.line));
         row.fields.clear();
-        row.has_escapes = false;
-        if self.dialect.quoting == Quoting::Double && row.text.contains(&b'"') {
-            self.split_quoted(row, end)?;
-        } else {
-            self.split_plain(row)?;
+        row.nulls.clear();
+        (row.has_escapes, row.has_stray_quote) = (false, false);
+        if quoting == Quoting::Postgres && row.text == export::END_OF_DATA {
+            if self.lines.sample().texts().next().is_some() {
+                notes.add("end", || {
+                    format!("line {line} ends the data; what follows needs --skip {line} or more")
+                });
+            }
+            return self.lines.finish().map(|()| false);
+        }
+        let split = match quoting {
+            _ if quoting.is_export() => self.split_export(row, end),
+            Quoting::Double if row.text.contains(&b'"') => self.split_quoted(row, end),
+            _ => self.split_plain(row),
+        };
+        if self.dialect.doubts_backslashes
+            && !row.has_escapes
+            && export::looks_escaped(&row.text, delimiter)
+        {
+            notes.add("backslashes", || {
+                format!("from line {line}, backslashes were read as data; {}", export::ADVICE)
+            });
         }
         self.is_first = false;
+        split.map(|()| true)
+    }
+
+    /// Reads a line, and gives what ended it.
+    fn next_line(&mut self) -> Result<Option<&'static [u8]>, Problem> {
+        let end = self.lines.next(&mut self.line)?;
+        if self.only_end == Some(b"\n") && end == Some(b"\r\n") {
+            self.line.push(b'\r');
+            return Ok(self.only_end);
+        }
+        Ok(end)
+    }
+
+    /// Adds the next line to a row that goes on past `end`. Returns false if there is none.
+    fn extend(&mut self, row: &mut Row, end: &mut &'static [u8]) -> Result<bool, Problem> {
+        let Some(next) = self.next_line()? else { return Ok(false) };
+        if row.text.len() + self.line.len() > MAX_ROW_BYTES {
+            return Err(unfinished(row, &format!("within {} MiB", MAX_ROW_BYTES >> 20)));
+        }
+        row.text.extend_from_slice(std::mem::replace(end, next));
+        row.text.extend_from_slice(&self.line);
         Ok(true)
+    }
+
+    /// Splits a row from a database, reading more lines while a line end is part of a field.
+    fn split_export(&mut self, row: &mut Row, mut end: &'static [u8]) -> Result<(), Problem> {
+        let Dialect { delimiter, quoting, trim, .. } = self.dialect;
+        let (mut field, mut start, mut at, mut is_quoted) = (Vec::new(), 0, 0, false);
+        loop {
+            let rest = &row.text[at..];
+            let is_open = is_quoted && rest.is_empty() || rest == b"\\";
+            if is_open || rest.is_empty() && self.only_end == Some(b"\r\n") && end == b"\n" {
+                match self.extend(row, &mut end)? {
+                    true => continue,
+                    false if is_open => return Err(unfinished(row, "before the end of the file")),
+                    false => {}
+                }
+            }
+            let (byte, len) = match row.text[at..] {
+                [b'\\', ref rest @ ..] => export::unescape(rest, quoting)
+                    .map_or((None, 1), |(byte, len)| (Some(byte), len + 1)),
+                [b'"', b'"', ..] if is_quoted => (Some(b'"'), 2),
+                [b'"', next, ..] if is_quoted && next != delimiter => return Err(after_quote(row)),
+                [b'"', ..] if is_quoted || at == start && quoting == Quoting::MysqlCsv => {
+                    is_quoted = !is_quoted;
+                    (None, 1)
+                }
+                [byte, ..] if is_quoted || byte != delimiter => (Some(byte), 1),
+                _ if row.fields.len() == MAX_COLUMNS => return Err(too_wide(row.line)),
+                _ => {
+                    if row.text[start..at] == *export::NULL {
+                        row.nulls.push(row.fields.len());
+                        field = export::NULL.into();
+                    }
+                    row.fields.push_field(if trim { field.trim_ascii() } else { &field });
+                    if at == row.text.len() {
+                        return Ok(());
+                    }
+                    field.clear();
+                    start = at + 1;
+                    (None, 1)
+                }
+            };
+            field.extend(byte);
+            at += len;
+        }
     }
 
     fn split_plain(&self, row: &mut Row) -> Result<(), Problem> {
@@ -157,18 +294,12 @@ impl<'a> Rows<'a> {
     }
 
     /// Splits a row that has quotes, reading more lines while one of them is open.
-    fn split_quoted(&mut self, row: &mut Row, mut end: &[u8]) -> Result<(), Problem> {
+    fn split_quoted(&mut self, row: &mut Row, mut end: &'static [u8]) -> Result<(), Problem> {
         let (mut place, mut checked, mut columns) = (Place::FieldStart, 0, 1);
         loop {
             for &byte in &row.text[checked..] {
-                place = self.feed(place, byte).ok_or_else(|| {
-                    let text = format!(
-                        "text follows a closing quote in {}; write a quote inside quotes as \"\", \
-                         or pass --quoting none if quotes are data",
-                        show(&row.text)
-                    );
-                    Problem::at(row.line, text)
-                })?;
+                place = self.feed(place, byte).ok_or_else(|| after_quote(row))?;
+                row.has_stray_quote |= place == Place::Unquoted && byte == b'"';
                 columns +=
                     usize::from(place == Place::FieldStart && byte == self.dialect.delimiter);
             }
@@ -179,20 +310,9 @@ impl<'a> Rows<'a> {
                 break;
             }
             checked = row.text.len();
-            row.text.extend_from_slice(end);
-            match self.lines.next(&mut self.line)? {
-                Some(next) if checked + self.line.len() <= MAX_ROW_BYTES => end = next,
-                more => {
-                    let limit = format!("within {} MiB", MAX_ROW_BYTES >> 20);
-                    let text = format!(
-                        "a quote opens here and does not close {}; if quotes are data, pass \
-                         --quoting none",
-                        more.map_or("before the end of the file", |_| &limit)
-                    );
-                    return Err(Problem::at(row.line, text));
-                }
+            if !self.extend(row, &mut end)? {
+                return Err(unfinished(row, "before the end of the file"));
             }
-            row.text.extend_from_slice(&self.line);
         }
         self.end_field(place);
         self.csv.get_mut().push_back(b'\n');
@@ -230,4 +350,20 @@ impl<'a> Rows<'a> {
 
 fn too_wide(line: u64) -> Problem {
     Problem::at(line, format!("this row has more than the limit of {MAX_COLUMNS} columns"))
+}
+
+fn after_quote(row: &Row) -> Problem {
+    let text = format!(
+        "text follows a closing quote in {}; write a quote inside quotes as \"\", or pass --quoting \
+         none if quotes are data, or --quoting mysql-csv if a backslash escapes them",
+        show(&row.text)
+    );
+    Problem::at(row.line, text)
+}
+
+fn unfinished(row: &Row, when: &str) -> Problem {
+    let text = format!(
+        "a quote or an escape opens here and does not close {when}; if it is data, pass --quoting none"
+    );
+    Problem::at(row.line, text)
 }

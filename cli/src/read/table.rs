@@ -4,12 +4,12 @@ use std::vec;
 
 use csv::ByteRecord;
 
-use super::header::{self, Start, is_called};
-use super::layout::Layout;
+use super::layout::{Layout, is_called};
 use super::lines::Lines;
-use super::options::{Options, delimiter_name};
+use super::options::{OnNull, Options, Quoting, delimiter_name};
+use super::quotes::Quotes;
 use super::rows::{Dialect, Row, Rows};
-use super::{Entry, Notes, Problem, SAMPLE_BYTES};
+use super::{Entry, Field, Notes, Problem, SAMPLE_BYTES, header};
 use crate::escape::show;
 
 /// How many rows are searched for a header, unless they exceed [`SAMPLE_BYTES`] first.
@@ -42,7 +42,7 @@ impl<'a> Table<'a> {
         let (mut leading, mut bytes, mut failure) = (Vec::new(), 0, None);
         while leading.len() < LEADING_ROWS && bytes < SAMPLE_BYTES {
             let mut row = Row::default();
-            match rows.next(&mut row) {
+            match rows.next(&mut row, notes) {
                 Ok(true) => {
                     bytes += row.text.len() + 1;
                     leading.push(row);
@@ -57,15 +57,17 @@ impl<'a> Table<'a> {
             }
         }
 
-        let Start { title_rows, has_header } = header::find(&leading, options, notes)?;
+        let (title_rows, has_header) = header::find(&leading, options, notes)?;
         if title_rows > 0 {
             let line = leading[title_rows].line;
-            notes.add("title", || format!("what comes before line {line} was skipped as a title"));
+            notes.add("title", || {
+                format!("what comes before line {line} was skipped as a title; if it is data, pass --no-header")
+            });
             leading.drain(..title_rows);
         }
         let layout = Layout::choose(&leading, has_header, options, notes)?;
         let header = has_header.then(|| leading.remove(0).fields);
-        if header.is_some() && !leading.is_empty() && header::is_above_numbers(&leading, 0) {
+        if header.is_some() && header::is_above_numbers(&leading) {
             let line = leading[0].line;
             notes.add("units", || {
                 format!(
@@ -89,23 +91,44 @@ impl<'a> Table<'a> {
 
     /// Reads the next entry into `entry`, or returns false at the end.
     pub fn next(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<bool, Problem> {
-        while self.advance()? {
+        while self.advance(notes)? {
             let (row, line) = (&self.row, self.row.line);
             if self.header.as_ref() == Some(&row.fields) && !row.has_escapes {
-                notes.add("repeat", || format!("line {line} repeats the header, and was skipped"));
+                notes.add("repeat", || {
+                    let top = self.layout.line;
+                    format!("line {line} repeats the header, and was skipped; --skip {top} --no-header keeps it")
+                });
                 continue;
             }
             self.check_width()?;
-            let key = &row.fields[self.layout.key];
-            let value = match self.layout.value {
-                Some(column) => &row.fields[column],
-                None if self.options.whole_row => &row.text[..],
-                None => &[],
+            let field = |column: usize| Field {
+                text: &row.fields[column],
+                is_null: row.nulls.contains(&column) || self.options.is_null(&row.fields[column]),
             };
-            entry.fill(line, key, value, self.options.forms)?;
+            let key = field(self.layout.key);
+            let whole = if self.options.whole_row { &row.text[..] } else { &[] };
+            let value = self.layout.value.map_or(Field { text: whole, is_null: false }, field);
+            if !entry.fill(line, key, value, OnNull::Empty, self.options, notes)? {
+                continue;
+            }
 
-            if key.is_empty() && !row.has_escapes {
+            if key.text.is_empty() && !row.has_escapes {
                 notes.add("empty", || format!("line {line} has an empty key, and was loaded"));
+            }
+            if self.options.quoting == Some(Quoting::Mysql)
+                && [key, value].iter().any(|field| Quotes::of(field.text) == Quotes::Closed)
+            {
+                notes.add("quotes", || {
+                    format!("from line {line}, double quotes around fields were kept; --quoting mysql-csv drops them")
+                });
+            }
+            if value.text == b"NULL"
+                && self.options.null_text.is_none()
+                && self.options.quoting != Some(Quoting::Postgres)
+            {
+                notes.add("NULL", || {
+                    format!("line {line} has NULL, which was stored as text; if it is a null, pass --null-text NULL")
+                });
             }
             if row.has_escapes && self.options.quoting.is_none() {
                 notes.add("escapes", || {
@@ -114,11 +137,7 @@ impl<'a> Table<'a> {
                     )
                 });
             }
-            if str::from_utf8(&row.text).is_err() && self.options.encoding.is_none() {
-                notes.add("encoding", || {
-                    format!("line {line} is not UTF-8; its bytes were stored as they are")
-                });
-            }
+            notes.check_text(line, &row.text, self.options);
             let is_totals = |word| is_called(&row.fields[0], word);
             let is_totals =
                 row.fields[0].len() < 16 && ["total", "totals", "sum"].into_iter().any(is_totals);
@@ -132,12 +151,12 @@ impl<'a> Table<'a> {
         Ok(false)
     }
 
-    fn advance(&mut self) -> Result<bool, Problem> {
+    fn advance(&mut self, notes: &mut Notes) -> Result<bool, Problem> {
         if let Some(row) = self.leading.next() {
             self.row = row;
             return Ok(true);
         }
-        self.failure.take().map_or_else(|| self.rows.next(&mut self.row), Err)
+        self.failure.take().map_or_else(|| self.rows.next(&mut self.row, notes), Err)
     }
 
     /// A row of another width has a delimiter too many or too few, so its fields are not to be

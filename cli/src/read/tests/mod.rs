@@ -1,5 +1,7 @@
 //! Files as people save them, and what each must give.
 
+mod exports;
+
 use clap::Parser;
 
 use super::lines::MAX_ROW_BYTES;
@@ -9,12 +11,15 @@ type Pair = (Vec<u8>, Vec<u8>);
 
 /// Every entry of `input` and the notes, or the message that stopped the reading.
 pub fn all(input: &[u8], name: &str, options: &Options) -> Result<(Vec<Pair>, String), String> {
-    let mut reader = Reader::open(input, Path::new(name), options).map_err(|p| p.to_string())?;
-    let (mut entries, mut entry) = (Vec::new(), Entry::default());
-    while reader.next(&mut entry).map_err(|problem| problem.to_string())? {
-        entries.push((entry.key.clone(), entry.value.clone()));
-    }
-    Ok((entries, reader.notes().collect::<Vec<_>>().join("\n")))
+    let (mut entries, mut entry, mut notes) = (Vec::new(), Entry::default(), Notes::default());
+    let read = Reader::open(input, Path::new(name), options, &mut notes).and_then(|mut reader| {
+        while reader.next(&mut entry, &mut notes)? {
+            entries.push((entry.key.clone(), entry.value.clone()));
+        }
+        Ok(())
+    });
+    let notes = Vec::from_iter(notes.iter()).join("\n");
+    read.map_err(|problem| format!("{problem}\n{notes}")).map(|()| (entries, notes))
 }
 
 #[derive(Parser)]
@@ -76,13 +81,14 @@ fn a_table_gives_the_same_entries_however_it_was_saved() {
             let text = way.replace(',', delimiter);
             for name in [name, "-"] {
                 gives(name, &text, FRUIT);
-                for mark in ["", "\u{feff}"] {
-                    let units = || {
-                        mark.encode_utf16()
-                            .chain(text.trim_start_matches('\u{feff}').encode_utf16())
-                    };
-                    gives(name, units().flat_map(u16::to_le_bytes).collect::<Vec<_>>(), FRUIT);
-                    gives(name, units().flat_map(u16::to_be_bytes).collect::<Vec<_>>(), FRUIT);
+                let bare = text.trim_start_matches('\u{feff}');
+                let orders: [(_, fn(_) -> _); 2] =
+                    [("le", u16::to_le_bytes), ("be", u16::to_be_bytes)];
+                for (order, bytes) in orders {
+                    let saved = |text: &str| Vec::from_iter(text.encode_utf16().flat_map(bytes));
+                    gives(name, saved(&format!("\u{feff}{bare}")), FRUIT);
+                    gives(&format!("{name} --encoding utf-16{order}"), saved(bare), FRUIT);
+                    stops(name, saved(bare), 1, "--encoding utf-16le or utf-16be");
                 }
             }
         }
@@ -179,8 +185,10 @@ fn a_first_row_that_may_be_a_header_is_never_passed_over_or_loaded_in_silence() 
     assert_eq!(load("- --no-header", text).unwrap().0.len(), 4);
     assert!(gives("-", "key\tvalue\na\tb\n", &[("a", "b")]).contains("--no-header"));
     assert!(gives("-", "pear\tgreen\n", &[("pear", "green")]).contains("--header"));
-    assert!(gives("-", "key\tvalue\n", &[("key", "value")]).contains("--header"));
-    gives("f.csv", "key,value\n", &[]);
+    for only_a_header in ["key\tvalue\n", "key,value\n", "id\tname\n"] {
+        assert!(gives("-", only_a_header, &[]).contains("--no-header"));
+    }
+    gives("- --keys-only", "name\n", &[("name", "")]);
     gives("-", "b,NaN\na,1\nc,2\n", &[("b", "NaN"), ("a", "1"), ("c", "2")]);
     gives("-", "key a\tvalue a\nkey b\tvalue b\n", &[("key a", "value a"), ("key b", "value b")]);
     gives("-", "host\tlocalhost\nport\t80\n", &[("host", "localhost"), ("port", "80")]);
@@ -268,7 +276,8 @@ fn json_that_is_not_one_record_a_line_is_named_as_such() {
     stops("-", format!("{good}{{\"key\":1,\"value\":2,}}"), 2, "is not JSON");
     stops("-", format!("{good}{{\"key\":1,\"key\":2,\"value\":2}}"), 2, "twice");
     stops("-", format!("{good}{{\"id\":1}}"), 2, "only `id`; choose with --key");
-    stops("-", format!("{good}{{\"key\":null}}"), 2, "not a string or a number");
+    stops("-", format!("{good}{{\"key\":null,\"value\":2}}"), 2, "the key is null");
+    stops("-", format!("{good}{{\"key\":[]}}"), 2, "not a string or a number");
     stops("-", format!("{good}{{\"key\":\"\\ud800\",\"value\":2}}"), 2, "surrogate");
 }
 
@@ -290,7 +299,9 @@ fn each_limit_is_refused_with_its_line() {
 #[test]
 fn a_line_that_never_ends_is_refused() {
     let options = Options { format: Some(Format::Tsv), ..Options::default() };
-    let problem = Reader::open(io::repeat(b'x'), Path::new("-"), &options).err().unwrap();
+    let problem = Reader::open(io::repeat(b'x'), Path::new("-"), &options, &mut Notes::default())
+        .err()
+        .unwrap();
     assert!(problem.to_string().contains("limit of 8 MiB"), "{problem}");
 }
 
@@ -298,8 +309,25 @@ fn a_line_that_never_ends_is_refused() {
 fn files_that_are_not_text_are_named() {
     assert!(load("-", b"\x1f\x8b\x08\0\t\n").unwrap_err().contains("zcat"));
     assert!(load("-", crate::dump::MAGIC).unwrap_err().contains("farleaf restore"));
-    stops("-", b"\xff\xfea\0\t\x001\0\n\0b\0\t\x002\0\n\0c", 3, "middle of a character");
+    stops("-", b"\xff\xfe\0\0a\0\0\0\t\0\0\0b\0\0\0", 1, "UTF-32");
     assert_eq!(load("- --encoding bytes", b"\xff\xfe\t1").unwrap().0[0].0, b"\xff\xfe");
+}
+
+#[test]
+fn text_is_converted_from_the_encoding_that_is_named() {
+    gives("- --encoding windows-1252", b"caf\xe9\t\x80\n", &[("café", "€")]);
+    gives("- --encoding latin1", b"{\"key\":\"\xe9\",\"value\":1}", &[("é", "1")]);
+    gives("- --encoding shift_jis", b"\x83\x5c\t1\n", &[("ソ", "1")]);
+    gives("- --encoding windows-1252", "\u{feff}café\t1\n", &[("café", "1")]);
+    gives("- --keys-only", b"\xff\xfe", &[]);
+    let cut_short = b"\xff\xfea\0\t\x001\0\n\0b\0\t\x002\0c";
+    assert!(gives("-", cut_short, &[("a", "1"), ("b", "2\u{fffd}")]).contains("line 2 has U+FFFD"));
+}
+
+#[test]
+fn a_blank_row_is_not_dropped_in_silence() {
+    assert!(gives("-", "a,1\n ,\n", &[("a", "1")]).contains("line 2 has only blank fields"));
+    gives("- --keep-blank", "a,1\n\n ,\n", &[("a", "1"), (" ", "")]);
 }
 
 #[test]
@@ -320,6 +348,9 @@ fn no_input_causes_a_panic() {
         "- --whole-row",
         "- --hex",
         "- -d space --trim",
+        "- --quoting postgres",
+        "- --quoting mysql --keep-blank",
+        "- --quoting mysql-csv --on-null skip",
     ];
     let mut loaded = 0;
     for flags in flags {
