@@ -3,7 +3,7 @@
 //! | question | the first of these that applies |
 //! | --- | --- |
 //! | JSON? | the name says so; a first line opens as JSON does, and not every line has a tab |
-//! | delimiter | `sep=`; a tab in most lines; the one that splits rows best, or alone splits a header |
+//! | delimiter | `sep=`; an unquoted tab in most lines; the one that splits rows best, or alone splits a header |
 //! | quotes in TSV | data if no spreadsheet would write them; dropped if they do a job; else in doubt |
 //! | spaces in CSV | in doubt if most rows have one after each delimiter; else data |
 
@@ -15,7 +15,6 @@ use super::options::{Format, Options, Quoting, delimiter_name};
 use super::quotes::{Quotes, looks_quoted};
 use super::rows::{Dialect, Row};
 use super::{LEADING_ROWS, Notes, Problem};
-use crate::escape::show;
 
 /// How the table at the start of `lines` is written, or `None` if they are JSON. It consumes only a
 /// line that tells Excel the delimiter.
@@ -77,7 +76,13 @@ fn find_delimiter(
     quoting: Quoting,
 ) -> Result<u8, Problem> {
     let lines = sample.texts().count();
-    let tabbed = sample.texts().filter(|line| line.contains(&b'\t')).count();
+    let opens_quote = |two: &[u8]| matches!(two, [b',' | b';' | b'|', b'"']);
+    let is_tabbed = |line: &&[u8]| {
+        let before = line.iter().position(|byte| *byte == b'\t').map(|tab| &line[..tab]);
+        let quotes = |text: &[u8]| text.iter().filter(|byte| **byte == b'"').count();
+        before.is_some_and(|text| quotes(text) % 2 == 0 || !text.windows(2).any(opens_quote))
+    };
+    let tabbed = sample.texts().filter(is_tabbed).count();
     // Commas are common in data and tabs are not, so tabs win unless the file claims to be CSV.
     let enough = if format == Some(Format::Tsv) { 1 } else { lines / 2 + 1 };
     if lines == 0 || tabbed >= enough && format != Some(Format::Csv) {

@@ -43,53 +43,99 @@ enum Verdict {
 
 /// Judges `rows[0]` by the first rule that applies.
 fn judge(rows: &[Row], options: &Options) -> Verdict {
-    let (row, is_alone) = (&rows[0], rows.len() == 1);
-    let kinds = |row: &Row| Vec::from_iter(row.fields.iter().map(|field| kind(field, options)));
-    let (own, next) = (kinds(row), rows.get(1).map(kinds).unwrap_or_default());
-    let all = |kinds: &[Kind], least: Kind| {
-        let filled = || kinds.iter().filter(|kind| **kind != Kind::Empty);
-        filled().count() >= kinds.len().clamp(1, 2) && filled().all(|kind| *kind >= least)
-    };
-    let any = |test: &dyn Fn(usize) -> bool| (0..own.len()).any(test);
-    let has = |name| row.fields.iter().any(|field| is_called(field, name));
-    let is_named = own.iter().all(|kind| *kind == Kind::Empty || *kind >= Kind::Code);
-    let only_one_is_all = |least| all(&own, least) && !all(&next, Kind::Label);
-    let tops_numbers = |least| any(&|at| own[at] >= least && has_numbers(&rows[1..], at));
-    let dates =
-        |row: Option<&Row>, at| row.and_then(|row| row.fields.get(at)).is_some_and(has_year);
-    let has_period = any(&|at| dates(Some(row), at) && !dates(rows.get(1), at));
-    let has_label = any(&|at| own[at] >= Kind::Label && next.get(at) < Some(&Kind::Label));
-    // pandas numbers the columns that have no name, and leaves the one above its index empty.
-    let counts =
-        |skip| row.fields.iter().skip(skip).zip(0..).all(|(f, n)| f == n.to_string().as_bytes());
-    let is_numbered = own.len() > 1 && (counts(0) || counts(1));
-    let is_tsv = row.text.contains(&b'\t') || own.len() == 1;
-    let keys = || rows.iter().map(|row| row.fields.get(0));
-    let is_like_scan =
-        is_tsv && rows.len() < CONVINCING_ROWS && (keys().is_sorted() || keys().rev().is_sorted());
-    let is_odd = is_named && tops_numbers(Kind::Code)
-        || has_period && !is_alone && (has_label || tops_numbers(Kind::Code));
-
+    let (top, is_alone) = (Top::of(rows, options), rows.len() == 1);
+    let has = |name| rows[0].fields.iter().any(|field| is_called(field, name));
+    let is_one_word = is_alone && top.own.len() == 1;
+    let has_label =
+        top.any(|at| top.own[at] >= Kind::Label && top.next.get(at) < Some(&Kind::Label));
+    let is_odd = top.is_named() && top.is_above_numbers(Kind::Code)
+        || top.has_period() && !is_alone && (has_label || top.is_above_numbers(Kind::Code));
     let rules = [
-        (row.has_escapes, Verdict::Data),
+        (rows[0].has_escapes, Verdict::Data),
         (has("key") && has("value"), Verdict::Header),
-        (only_one_is_all(Kind::Usual) && !(is_alone && own.len() == 1), Verdict::Header),
-        (is_named && tops_numbers(Kind::Label), Verdict::Header),
-        (
-            own[0] == Kind::Empty
-                && (is_numbered || is_named && !is_tsv)
-                && any(&|at| own[at] != Kind::Empty),
-            Verdict::Unclear,
-        ),
-        (only_one_is_all(Kind::Label) && !is_alone, Verdict::Unclear),
-        (is_odd && !is_like_scan, Verdict::Unclear),
-        (is_odd || is_numbered || has_label || all(&own, Kind::Name), Verdict::LikelyData),
-        (
-            !is_alone && own != next || has_period && any(&|at| own[at] >= Kind::Code),
-            Verdict::LikelyData,
-        ),
+        (top.alone_is_all(Kind::Usual) && !is_one_word, Verdict::Header),
+        (top.is_named() && top.is_above_numbers(Kind::Label), Verdict::Header),
+        (top.is_above_index(), Verdict::Unclear),
+        (top.alone_is_all(Kind::Label) && !is_alone, Verdict::Unclear),
+        (is_odd && !top.is_like_scan(), Verdict::Unclear),
+        (is_odd || has_label || top.is_numbered(), Verdict::LikelyData),
+        (all(&top.own, Kind::Name) || !is_alone && top.own != top.next, Verdict::LikelyData),
+        (top.has_period() && top.any(|at| top.own[at] >= Kind::Code), Verdict::LikelyData),
     ];
     rules.into_iter().find(|rule| rule.0).map_or(Verdict::Data, |rule| rule.1)
+}
+
+/// The first of some rows, with the kinds of its fields and of the next row's.
+struct Top<'a> {
+    rows: &'a [Row],
+    own: Vec<Kind>,
+    next: Vec<Kind>,
+}
+
+impl<'a> Top<'a> {
+    fn of(rows: &'a [Row], options: &Options) -> Self {
+        let kinds = |row: &Row| Vec::from_iter(row.fields.iter().map(|field| kind(field, options)));
+        Self { rows, own: kinds(&rows[0]), next: rows.get(1).map(kinds).unwrap_or_default() }
+    }
+
+    fn any(&self, column: impl Fn(usize) -> bool) -> bool {
+        (0..self.own.len()).any(column)
+    }
+
+    fn is_named(&self) -> bool {
+        self.own.iter().all(|kind| *kind == Kind::Empty || *kind >= Kind::Code)
+    }
+
+    fn alone_is_all(&self, least: Kind) -> bool {
+        all(&self.own, least) && !all(&self.next, Kind::Label)
+    }
+
+    fn is_above_numbers(&self, least: Kind) -> bool {
+        self.any(|at| self.own[at] >= least && has_numbers(&self.rows[1..], at))
+    }
+
+    /// Whether it has a year in a column where the next row has none.
+    fn has_period(&self) -> bool {
+        let dated = |row: usize, at| {
+            self.rows.get(row).and_then(|row| row.fields.get(at)).is_some_and(has_year)
+        };
+        self.any(|at| dated(0, at) && !dated(1, at))
+    }
+
+    /// pandas numbers the columns that have no name.
+    fn is_numbered(&self) -> bool {
+        let counts = |skip| {
+            self.rows[0]
+                .fields
+                .iter()
+                .skip(skip)
+                .zip(0..)
+                .all(|(f, n)| f == n.to_string().as_bytes())
+        };
+        self.own.len() > 1 && (counts(0) || counts(1))
+    }
+
+    /// pandas names no column of row labels. In TSV, that is also how `scan` prints an empty key.
+    fn is_above_index(&self) -> bool {
+        let has_names = self.is_named() && self.any(|at| self.own[at] != Kind::Empty);
+        self.own[0] == Kind::Empty && (self.is_numbered() || has_names && !self.is_tsv())
+    }
+
+    fn is_tsv(&self) -> bool {
+        self.rows[0].text.contains(&b'\t') || self.own.len() == 1
+    }
+
+    fn is_like_scan(&self) -> bool {
+        let keys = || self.rows.iter().map(|row| row.fields.get(0));
+        let is_sorted = keys().is_sorted() || keys().rev().is_sorted();
+        self.is_tsv() && self.rows.len() < CONVINCING_ROWS && is_sorted
+    }
+}
+
+/// Whether the fields that are not empty, of which a wide row needs two, are all of `least` or more.
+fn all(kinds: &[Kind], least: Kind) -> bool {
+    let filled = || kinds.iter().filter(|kind| **kind != Kind::Empty);
+    filled().count() >= kinds.len().clamp(1, 2) && filled().all(|kind| *kind >= least)
 }
 
 /// How many of a file's first `rows` are a title, and whether the next names the columns.
@@ -164,7 +210,8 @@ pub fn is_above_numbers(rows: &[Row]) -> bool {
 
 /// Whether `column` holds numbers, dates or times in several rows, and in nearly all.
 fn has_numbers(rows: &[Row], column: usize) -> bool {
-    let fields = || rows.iter().filter_map(|row| row.fields.get(column)).filter(|f| !f.is_empty());
+    let rows = || rows.iter().filter(|row| !row.is_null(column));
+    let fields = || rows().filter_map(|row| row.fields.get(column)).filter(|f| !f.is_empty());
     let numbers = fields().filter(|field| is_number(field)).count();
     numbers >= 2 && numbers * 5 >= fields().count() * 4
 }

@@ -93,11 +93,24 @@ pub struct Row {
     pub has_escapes: bool,
     /// Whether a field that is not in double quotes has one, which no spreadsheet would write.
     pub has_stray_quote: bool,
-    /// The columns in which a database's export has a null.
+    /// The columns that hold a null, in order.
     pub nulls: Vec<usize>,
 }
 
 impl Row {
+    /// Whether `column` holds a null.
+    pub fn is_null(&self, column: usize) -> bool {
+        self.nulls.binary_search(&column).is_ok()
+    }
+
+    /// Also takes for a null each field that the user calls one.
+    pub fn mark_nulls(&mut self, options: &Options) {
+        if options.null_text.is_some() {
+            let is_null = |at: &usize| self.is_null(*at) || options.is_null(&self.fields[*at]);
+            self.nulls = (0..self.fields.len()).filter(is_null).collect();
+        }
+    }
+
     /// A problem that shows the row, and goes on with `text`.
     pub fn problem(&self, text: impl Display) -> Problem {
         Problem::at(self.line, format!("{} {text}", show(&self.text)))
@@ -117,13 +130,13 @@ enum Place {
 /// The rows of one table.
 pub struct Rows<'a> {
     lines: Lines<'a>,
-    dialect: Dialect,
+    pub(super) dialect: Dialect,
     /// Is fed one checked row at a time.
     csv: csv::Reader<VecDeque<u8>>,
     line: Vec<u8>,
     is_first: bool,
     /// What ends a row from MySQL, which leaves any other line end in a field as it is.
-    only_end: Option<&'static [u8]>,
+    pub(super) only_end: Option<&'static [u8]>,
 }
 
 impl<'a> Rows<'a> {
@@ -201,7 +214,11 @@ impl<'a> Rows<'a> {
     }
 
     /// Adds the next line to a row that goes on past `end`. Returns false if there is none.
-    fn extend(&mut self, row: &mut Row, end: &mut &'static [u8]) -> Result<bool, Problem> {
+    pub(super) fn extend(
+        &mut self,
+        row: &mut Row,
+        end: &mut &'static [u8],
+    ) -> Result<bool, Problem> {
         let Some(next) = self.next_line()? else { return Ok(false) };
         if row.text.len() + self.line.len() > MAX_ROW_BYTES {
             return Err(unfinished(row, &format!("within {} MiB", MAX_ROW_BYTES >> 20)));
@@ -209,50 +226,6 @@ impl<'a> Rows<'a> {
         row.text.extend_from_slice(std::mem::replace(end, next));
         row.text.extend_from_slice(&self.line);
         Ok(true)
-    }
-
-    /// Splits a row from a database, reading more lines while a line end is part of a field.
-    fn split_export(&mut self, row: &mut Row, mut end: &'static [u8]) -> Result<(), Problem> {
-        let Dialect { delimiter, quoting, trim, .. } = self.dialect;
-        let (mut field, mut start, mut at, mut is_quoted) = (Vec::new(), 0, 0, false);
-        loop {
-            let rest = &row.text[at..];
-            let is_open = is_quoted && rest.is_empty() || rest == b"\\";
-            if is_open || rest.is_empty() && self.only_end == Some(b"\r\n") && end == b"\n" {
-                match self.extend(row, &mut end)? {
-                    true => continue,
-                    false if is_open => return Err(unfinished(row, "before the end of the file")),
-                    false => {}
-                }
-            }
-            let (byte, len) = match row.text[at..] {
-                [b'\\', ref rest @ ..] => export::unescape(rest, quoting)
-                    .map_or((None, 1), |(byte, len)| (Some(byte), len + 1)),
-                [b'"', b'"', ..] if is_quoted => (Some(b'"'), 2),
-                [b'"', next, ..] if is_quoted && next != delimiter => return Err(after_quote(row)),
-                [b'"', ..] if is_quoted || at == start && quoting == Quoting::MysqlCsv => {
-                    is_quoted = !is_quoted;
-                    (None, 1)
-                }
-                [byte, ..] if is_quoted || byte != delimiter => (Some(byte), 1),
-                _ if row.fields.len() == MAX_COLUMNS => return Err(too_wide(row.line)),
-                _ => {
-                    if row.text[start..at] == *export::NULL {
-                        row.nulls.push(row.fields.len());
-                        field = export::NULL.into();
-                    }
-                    row.fields.push_field(if trim { field.trim_ascii() } else { &field });
-                    if at == row.text.len() {
-                        return Ok(());
-                    }
-                    field.clear();
-                    start = at + 1;
-                    (None, 1)
-                }
-            };
-            field.extend(byte);
-            at += len;
-        }
     }
 
     fn split_plain(&self, row: &mut Row) -> Result<(), Problem> {
@@ -348,11 +321,11 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn too_wide(line: u64) -> Problem {
+pub(super) fn too_wide(line: u64) -> Problem {
     Problem::at(line, format!("this row has more than the limit of {MAX_COLUMNS} columns"))
 }
 
-fn after_quote(row: &Row) -> Problem {
+pub(super) fn after_quote(row: &Row) -> Problem {
     let text = format!(
         "text follows a closing quote in {}; write a quote inside quotes as \"\", or pass --quoting \
          none if quotes are data, or --quoting mysql-csv if a backslash escapes them",
@@ -361,7 +334,7 @@ fn after_quote(row: &Row) -> Problem {
     Problem::at(row.line, text)
 }
 
-fn unfinished(row: &Row, when: &str) -> Problem {
+pub(super) fn unfinished(row: &Row, when: &str) -> Problem {
     let text = format!(
         "a quote or an escape opens here and does not close {when}; if it is data, pass --quoting none"
     );

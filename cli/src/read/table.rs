@@ -44,6 +44,7 @@ impl<'a> Table<'a> {
             let mut row = Row::default();
             match rows.next(&mut row, notes) {
                 Ok(true) => {
+                    row.mark_nulls(options);
                     bytes += row.text.len() + 1;
                     leading.push(row);
                 }
@@ -92,6 +93,7 @@ impl<'a> Table<'a> {
     /// Reads the next entry into `entry`, or returns false at the end.
     pub fn next(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<bool, Problem> {
         while self.advance(notes)? {
+            self.row.mark_nulls(self.options);
             let (row, line) = (&self.row, self.row.line);
             if self.header.as_ref() == Some(&row.fields) && !row.has_escapes {
                 notes.add("repeat", || {
@@ -101,10 +103,8 @@ impl<'a> Table<'a> {
                 continue;
             }
             self.check_width()?;
-            let field = |column: usize| Field {
-                text: &row.fields[column],
-                is_null: row.nulls.contains(&column) || self.options.is_null(&row.fields[column]),
-            };
+            let field =
+                |column: usize| Field { text: &row.fields[column], is_null: row.is_null(column) };
             let key = field(self.layout.key);
             let whole = if self.options.whole_row { &row.text[..] } else { &[] };
             let value = self.layout.value.map_or(Field { text: whole, is_null: false }, field);
@@ -115,11 +115,14 @@ impl<'a> Table<'a> {
             if key.text.is_empty() && !row.has_escapes {
                 notes.add("empty", || format!("line {line} has an empty key, and was loaded"));
             }
-            if self.options.quoting == Some(Quoting::Mysql)
+            if let Some(quoting @ (Quoting::Postgres | Quoting::Mysql)) = self.options.quoting
                 && [key, value].iter().any(|field| Quotes::of(field.text) == Quotes::Closed)
             {
+                let other = if quoting == Quoting::Mysql { "mysql-csv" } else { "double" };
                 notes.add("quotes", || {
-                    format!("from line {line}, double quotes around fields were kept; --quoting mysql-csv drops them")
+                    format!(
+                        "from line {line}, double quotes were kept; --quoting {other} drops them"
+                    )
                 });
             }
             if value.text == b"NULL"

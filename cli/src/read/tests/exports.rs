@@ -71,6 +71,7 @@ fn an_export_that_is_read_with_no_flag_gets_a_note_that_names_it() {
     names(load("-", "k1\tfirst\\\nsecond\nk2\t2\n").unwrap_err(), 1, "--quoting mysql");
     names(load("-", "\"k\",\"\\\"q\\\"\"\n").unwrap_err(), 1, "--quoting mysql-csv");
     names(gives("- --quoting mysql", "k,\"q\"\n", &[("k", "\"q\"")]), 1, "--quoting mysql-csv");
+    names(gives("- --quoting postgres", "k,\"q\"\n", &[("k", "\"q\"")]), 1, "--quoting double");
     names(gives("- --quoting mysql", "k\tNULL\n", &[("k", "NULL")]), 1, "--null-text NULL");
     assert_eq!(gives("- --quoting none", "k1\t\\N\n", &[("k1", r"\N")]), "");
     assert_eq!(gives("-", "k1\t$'a\\tb'\n", &[("k1", "a\tb")]).lines().count(), 1);
@@ -105,6 +106,9 @@ fn a_null_is_noted_or_handled_as_asked() {
     }
     stops("- --quoting mysql", "a\t1\n\\N\t2\n", 2, "the key is null");
     gives("- --quoting mysql --on-null skip", "a\t1\n\\N\t2\n", &[("a", "1")]);
+    for (flags, null) in [("- --quoting postgres", r"\N"), ("- --null-text NULL", "NULL")] {
+        stops(flags, format!("sku\tmenge\nfig\t7\nplum\t9\npear\t{null}\n"), 1, "--header or");
+    }
     gives("- --null-text NA --on-null skip", "a,1\nb,NA\n", &[("a", "1")]);
 }
 

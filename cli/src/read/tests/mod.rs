@@ -174,6 +174,7 @@ fn two_possible_delimiters_need_a_decision() {
     gives("f.csv", "name;price\na;1,5\nb;2,5\n", &prices);
     gives("f.csv", "a,x;y\nb,z\n", &[("a", "x;y"), ("b", "z")]);
     gives("-", "a,x\ty\nb,z\n", &[("a", "x\ty"), ("b", "z")]);
+    stops("-", "a,\"x\ty\"\nb,\"y\tz\"\n", 1, "--delimiter comma");
     stops("-", "a 1\nb 2\n", 1, "--delimiter");
 }
 
