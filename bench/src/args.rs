@@ -9,7 +9,7 @@ use clap::Parser;
 use clap::builder::RangedU64ValueParser;
 use farleaf::{MAX_KEY_BYTES, MAX_VALUE_BYTES};
 use farleaf_common::control::FabricKind;
-use farleaf_common::units::{parse_duration, parse_size};
+use farleaf_common::units::{parse_duration, parse_pkey, parse_size};
 use farleaf_common::url::{ClusterUrl, DEFAULT_CLUSTER, parse_cluster};
 
 use crate::keys::{KeyFormat, MIN_KEY_BYTES};
@@ -173,6 +173,15 @@ pub(crate) struct Args {
     /// The RDMA GID
     #[arg(long, value_name = "N", help_heading = "Cluster")]
     pub gid_index: Option<u32>,
+    /// The RDMA traffic class for the memory that it lends
+    #[arg(long, value_name = "N", help_heading = "Cluster")]
+    pub traffic_class: Option<u8>,
+    /// The service level for that
+    #[arg(long, value_name = "N", help_heading = "Cluster")]
+    pub service_level: Option<u8>,
+    /// The InfiniBand partition for that, such as 0x8001
+    #[arg(long, value_name = "KEY", value_parser = parse_pkey, help_heading = "Cluster")]
+    pub pkey: Option<u16>,
 
     /// Set for the processes that node 0 starts on its own host.
     #[arg(long, hide = true)]

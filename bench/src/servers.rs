@@ -125,7 +125,10 @@ fn lend(node: &Node<'_>) -> Result<Lent, Failure> {
         secret_file(&args.secret_file),
         device(&args.device),
         port(args.port),
-        gid_index(args.gid_index)
+        gid_index(args.gid_index),
+        traffic_class(args.traffic_class),
+        service_level(args.service_level),
+        pkey(args.pkey)
     );
     let lent = match args.copies.filter(|&copies| copies > 1) {
         None => builder.start().map(|server| Lent::Single(server.into())),

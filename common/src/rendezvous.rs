@@ -31,7 +31,9 @@ type Versioned = (Vec<u8>, u32, Option<u64>);
 
 /// Memcached could not be used. The text names it and the cause.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("cannot use memcached at {address}: {why}; check that it is running there")]
+#[error(
+    "cannot use memcached at {address}: {why}; check that it is running there, and not with `-B ascii`"
+)]
 pub struct BoardError {
     address: String,
     why: String,

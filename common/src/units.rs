@@ -1,4 +1,4 @@
-//! Sizes and durations as people write them.
+//! Sizes, durations and partition keys as people write them.
 
 use std::time::Duration;
 
@@ -32,6 +32,13 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     duration
         .filter(|duration| *duration <= Duration::from_secs(MAX_DURATION_SECS))
         .ok_or_else(|| format!("{text:?} is longer than a year of 365 days"))
+}
+
+/// Reads an InfiniBand partition key. It must have its `0x`, since `8001` could be in either base.
+pub fn parse_pkey(text: &str) -> Result<u16, String> {
+    let digits = text.trim().to_ascii_lowercase();
+    let key = digits.strip_prefix("0x").and_then(|digits| u16::from_str_radix(digits, 16).ok());
+    key.ok_or_else(|| format!("{text:?} is not a partition key; write it like 0x8001"))
 }
 
 /// Writes a size for people to read, such as `4 GiB` or `1.5 MiB`.
@@ -78,6 +85,12 @@ mod tests {
         for text in ["", "s", "-2s", "2 fortnights", "2h30m", "366d", "NaN", "9999999999h"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_partition_key_is_in_hex_and_says_so() {
+        assert_eq!(["0x8001", "0XFFFF"].map(parse_pkey), [Ok(0x8001), Ok(0xffff)]);
+        assert!(["8001", "0x", "0x10000"].iter().all(|text| parse_pkey(text).is_err()));
     }
 
     #[test]

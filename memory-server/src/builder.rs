@@ -11,6 +11,7 @@ use farleaf_common::ids::{MAX_POOL_BYTES, NodeId};
 use farleaf_common::units::format_size;
 use farleaf_common::url::{DEFAULT_CLUSTER, DEFAULT_MEMCACHED_PORT, parse_address, parse_cluster};
 use farleaf_fabric::rdma::choose::Selection;
+use farleaf_fabric::rdma::device::{FULL_MEMBER, MAX_SERVICE_LEVEL, Traffic};
 
 use crate::pool::MAX_SESSIONS;
 use crate::replica::MemoryStore;
@@ -103,6 +104,8 @@ pub struct ServerBuilder {
     pub(crate) max_sessions: Option<u32>,
     pub(crate) metrics: Option<String>,
     pub(crate) nic: Selection,
+    pub(crate) traffic: Traffic,
+    pub(crate) expects_nic: bool,
     pub(crate) host_locks: bool,
     pub(crate) replication: Replication,
 }
@@ -125,6 +128,8 @@ impl Default for ServerBuilder {
             max_sessions: None,
             metrics: None,
             nic: Selection::default(),
+            traffic: Traffic::default(),
+            expects_nic: false,
             host_locks: false,
             replication: Replication {
                 views: None,
@@ -230,6 +235,28 @@ impl ServerBuilder {
         Self { nic: Selection { gid_index: Some(index), ..self.nic }, ..self }
     }
 
+    /// The traffic class of RDMA packets, this server's and its clients'. On RoCE v2 it is the DSCP
+    /// times four, plus two for ECN. The default is 0.
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { traffic: Traffic { class, ..self.traffic }, ..self }
+    }
+
+    /// The service level of those packets, from 0 to 15. The default is 0.
+    pub fn service_level(self, service_level: u8) -> Self {
+        Self { traffic: Traffic { service_level, ..self.traffic }, ..self }
+    }
+
+    /// The key of the InfiniBand partition that they travel in. The default is each port's first.
+    pub fn pkey(self, key: u16) -> Self {
+        Self { traffic: Traffic { partition: key | FULL_MEMBER, ..self.traffic }, ..self }
+    }
+
+    /// Makes an RDMA device that is needed and cannot be found or opened an [`Error::Host`], and
+    /// not an [`Error::Settings`], as suits a host that may still be booting.
+    pub fn expect_nic(self, expects_nic: bool) -> Self {
+        Self { expects_nic, ..self }
+    }
+
     /// Keeps the lock table in host memory, even if the NIC has memory of its own.
     pub fn host_locks(self, host_locks: bool) -> Self {
         Self { host_locks, ..self }
@@ -304,7 +331,9 @@ impl ServerBuilder {
 
     /// Whether a failure of rdma is an error, and not a reason to serve shm and tcp instead.
     pub(crate) fn needs_rdma(&self) -> bool {
-        self.fabrics.contains(&FabricKind::Rdma) || self.nic != Selection::default()
+        self.fabrics.contains(&FabricKind::Rdma)
+            || self.nic != Selection::default()
+            || self.traffic != Traffic::default()
     }
 
     pub(crate) fn is_replicated(&self) -> bool {
@@ -336,6 +365,14 @@ impl ServerBuilder {
         if self.max_sessions.is_some_and(|sessions| !(1..=MAX_SESSIONS).contains(&sessions)) {
             return Err(format!("--max-sessions must be from 1 to {MAX_SESSIONS}"));
         }
+        if self.traffic.service_level > MAX_SERVICE_LEVEL {
+            return Err(format!("--service-level must be from 0 to {MAX_SERVICE_LEVEL}"));
+        }
+        if self.traffic.partition == FULL_MEMBER {
+            return Err(
+                "--pkey names no partition if it is 0 or 0x8000; write it like 0x8001".into()
+            );
+        }
         let served = [FabricKind::Rdma, FabricKind::Shm, FabricKind::Tcp];
         if let Some(other) = self.fabrics.iter().find(|kind| !served.contains(kind)) {
             return Err(format!("a server cannot serve the fabric {other}"));
@@ -348,9 +385,12 @@ impl ServerBuilder {
             ));
         }
         if self.needs_rdma() && self.fabrics.iter().any(|kind| *kind != FabricKind::Rdma) {
-            return Err("--device, --port and --gid-index choose an RDMA NIC, so they do not go \
-                        with --fabric shm or tcp; the TCP port is part of --listen"
-                .into());
+            return Err(
+                "--device, --port, --gid-index, --traffic-class, --service-level and --pkey \
+                        are for an RDMA NIC, so they do not go with --fabric shm or tcp; the TCP \
+                        port is part of --listen"
+                    .into(),
+            );
         }
         Ok(self)
     }

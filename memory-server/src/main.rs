@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::BoolishValueParser;
 use clap::{Args, Parser, ValueEnum};
 use farleaf_common::conf;
-use farleaf_common::units::{parse_duration, parse_size};
+use farleaf_common::units::{parse_duration, parse_pkey, parse_size};
 use farleaf_common::url::{DEFAULT_CLUSTER, DEFAULT_PORT};
 use memory_server::{Error, FabricKind, Server, ServerBuilder};
 use tokio::signal::unix::{SignalKind, signal};
@@ -83,6 +84,18 @@ struct Flags {
     /// The RDMA GID [default: RoCE v2 where there is one]
     #[arg(long, value_name = "N")]
     gid_index: Option<u32>,
+    /// The traffic class of this server's and its clients' packets: on RoCE v2, DSCP x 4, plus 2 for ECN
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    traffic_class: u8,
+    /// Their service level, from 0 to 15
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    service_level: u8,
+    /// Their InfiniBand partition, such as 0x8001 [default: each port's first]
+    #[arg(long, value_name = "KEY", value_parser = parse_pkey)]
+    pkey: Option<u16>,
+    /// If RDMA is needed and its device is missing, exit with status 3 and not 2: it may be late
+    #[arg(long, env = "FARLEAF_EXPECT_NIC", value_parser = BoolishValueParser::new())]
+    expect_nic: bool,
     /// Keep the lock table in host memory, even if the NIC has memory of its own
     #[arg(long)]
     host_locks: bool,
@@ -150,6 +163,9 @@ impl Flags {
             .fabrics(self.fabric)
             .cluster(self.cluster)
             .insecure(self.insecure)
+            .traffic_class(self.traffic_class)
+            .service_level(self.service_level)
+            .expect_nic(self.expect_nic)
             .host_locks(self.host_locks)
             .lease(self.lease);
         to = set(to, ServerBuilder::advertise, self.advertise);
@@ -161,6 +177,7 @@ impl Flags {
         to = set(to, ServerBuilder::metrics, self.metrics);
         to = set(to, ServerBuilder::device, self.device);
         to = set(to, ServerBuilder::port, self.port);
+        to = set(to, ServerBuilder::pkey, self.pkey);
         let copy = self.replication;
         to = set(to.force_primary(copy.force_primary), ServerBuilder::etcd, copy.etcd);
         to = set(to, ServerBuilder::copies, copy.copies);

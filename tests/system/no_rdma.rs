@@ -33,4 +33,6 @@ fn without_libibverbs_a_server_serves_shm_and_tcp_unless_told_to_serve_rdma() {
         let said = server.stderr();
         assert!(said.contains("install libibverbs1") || said.contains("--features rdma"), "{said}");
     }
+    assert_eq!(start(&["--fabric", "rdma", "--expect-nic"]).wait().code(), Some(3));
+    assert!(start(&["--expect-nic"]).line().starts_with("ready "));
 }

@@ -16,6 +16,7 @@
 
 mod copy;
 mod mapping;
+mod placement;
 
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -48,6 +49,8 @@ pub enum Pages {
     Huge(u64),
     /// Transparent hugepages.
     Transparent,
+    /// Transparent hugepages for this percentage, and ordinary pages for the rest.
+    Mixed(u8),
     /// The system's ordinary pages.
     Plain,
 }
@@ -58,6 +61,7 @@ impl fmt::Display for Pages {
             Self::Huge(bytes) if bytes >= 1 << 30 => write!(f, "{} GiB hugepages", bytes >> 30),
             Self::Huge(bytes) => write!(f, "{} MiB hugepages", bytes >> 20),
             Self::Transparent => f.write_str("transparent hugepages"),
+            Self::Mixed(percent) => write!(f, "{percent}% transparent hugepages"),
             Self::Plain => f.write_str("plain pages"),
         }
     }

@@ -110,7 +110,7 @@ fn a_second_mapping_gets_the_pages_that_the_first_reports() {
     match server.pages() {
         Pages::Huge(page) => assert_eq!(kib("KernelPageSize:"), page >> 10),
         Pages::Transparent => assert_eq!(kib("ShmemPmdMapped:"), 4096),
-        Pages::Plain => assert!(kib("Rss:") > 0),
+        Pages::Plain | Pages::Mixed(_) => assert!(kib("Rss:") > 0),
     }
 }
 

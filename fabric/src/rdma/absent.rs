@@ -2,14 +2,15 @@
 //! conditional compilation of their own.
 
 use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use farleaf_common::control::{Grant, ServerInfo};
 
 use super::choose::{ControlPath, Selection};
-use super::device::Device;
-use super::problem::Problem;
-use crate::memory::{LockTable, Memory};
+use super::device::{Device, Traffic};
+use super::problem::{Problem, Standing};
+use crate::memory::{LockTable, Memory, Pages};
 use crate::net::NetOptions;
 use crate::tcp::TcpFabric;
 
@@ -42,11 +43,15 @@ impl Dialing {
 pub enum Nic {}
 
 impl Nic {
-    pub fn open(_: &Selection, _: IpAddr) -> Result<Self, Problem> {
+    pub fn open(_: &Selection, _: IpAddr, _: Traffic) -> Result<Self, Problem> {
         Err(not_built())
     }
 
     pub fn describe(&self) -> String {
+        match *self {}
+    }
+
+    pub fn name(&self) -> &str {
         match *self {}
     }
 
@@ -63,6 +68,22 @@ pub enum Server {}
 
 impl Server {
     pub fn advert(&self) -> Vec<u8> {
+        match *self {}
+    }
+
+    pub fn nic(&self) -> &Nic {
+        match *self {}
+    }
+
+    pub fn pages(&self) -> Pages {
+        match *self {}
+    }
+
+    pub fn events(&self) -> BorrowedFd<'_> {
+        match *self {}
+    }
+
+    pub fn refresh(&self) -> Standing {
         match *self {}
     }
 

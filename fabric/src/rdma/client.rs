@@ -12,7 +12,7 @@ use super::lane::{Lanes, StagedPair};
 use super::problem::Problem;
 use super::queue::{CasOrder, Target};
 use super::selftest::{self, Fault};
-use super::verbs::{self, Context, Side};
+use super::verbs::{self, Context, Side, Terms};
 use super::wire::{Advert, Answer, Call, Offer, PairId, Window, Wire};
 use crate::fork::PerProcess;
 use crate::net::NetOptions;
@@ -28,8 +28,8 @@ fn distrusted() -> MutexGuard<'static, Vec<PoolId>> {
 /// Queue pairs that wait for a server's answer. Its methods block.
 pub struct Dialing {
     device: String,
-    pairs: Vec<(StagedPair, Route)>,
-    read_depth: u8,
+    pub(super) pairs: Vec<(StagedPair, Route)>,
+    pub(super) terms: Terms,
     ordering: VerbOrder,
     timeout: Duration,
 }
@@ -53,8 +53,7 @@ impl Dialing {
         let ordering = choose::verb_order(options.ordering, device, &routes);
         let routes = routes.into_iter().cycle().take(count);
         let context = context_of(&contexts, device);
-        let dialing =
-            Self::new(context, device, routes, advert.reads_served, ordering, options.timeout)?;
+        let dialing = Self::new(context, device, routes, &advert, ordering, options.timeout)?;
         let offer = dialing.offer(distrusted().contains(&server.pool)).encode();
         Ok((dialing, offer))
     }
@@ -63,7 +62,7 @@ impl Dialing {
         context: &Arc<Context>,
         device: &Device,
         routes: impl Iterator<Item = Route>,
-        reads_served: u32,
+        advert: &Advert,
         ordering: VerbOrder,
         timeout: Duration,
     ) -> Result<Self, Problem> {
@@ -72,7 +71,10 @@ impl Dialing {
         Ok(Self {
             device: device.name.clone(),
             pairs: pairs.collect::<Result<_, Problem>>()?,
-            read_depth: choose::read_depth(device.max_reads_sent, reads_served),
+            terms: Terms {
+                read_depth: choose::read_depth(device.max_reads_sent, advert.reads_served),
+                traffic: advert.traffic,
+            },
             ordering,
             timeout,
         })
@@ -85,7 +87,7 @@ impl Dialing {
             pair: own.pair.id(),
         };
         let calls = self.pairs.iter().map(call).collect();
-        Offer { distrusts_chip, read_depth: self.read_depth, calls }
+        Offer { distrusts_chip, read_depth: self.terms.read_depth, calls }
     }
 
     /// Connects the queue pairs as the server's `answer` says, and tests them.
@@ -107,7 +109,8 @@ impl Dialing {
             to = %route.remote,
             queue_pairs = self.pairs.len(),
             mtu_bytes = route.mtu_bytes(),
-            read_depth = self.read_depth,
+            read_depth = self.terms.read_depth,
+            traffic = ?self.terms.traffic,
             inline_bytes = own.pair.inline_bytes,
             locks_on_chip,
             "connecting to {}",
@@ -145,14 +148,12 @@ impl Dialing {
     ) -> Result<Lanes, Problem> {
         let (pairs, routes): (Vec<_>, Vec<_>) = self.pairs.into_iter().unzip();
         for ((own, &route), &peer) in pairs.iter().zip(&routes).zip(peers) {
-            (own.pair.connect(Side::Client, route, peer, self.read_depth))
-                .map_err(|error| no_path(&self.device, route, &error))?;
+            own.pair.connect(Side::Client, route, peer, self.terms)?;
         }
         let target = Target { pool, locks, order: CasOrder::default(), ordering: self.ordering };
         let lanes = Lanes::new(pairs, target, self.timeout)?;
         for (lane, &route) in lanes.each().zip(&routes) {
-            selftest::reach(&lane, scratch)
-                .map_err(|fault| no_path(&self.device, route, &fault))?;
+            selftest::reach(&lane, scratch).map_err(|fault| route.fails(&self.device, &fault))?;
         }
         let with_order = |order| lanes.aimed_at(Target { order, ..target });
         selftest::cas_order(with_order, scratch)
@@ -165,14 +166,6 @@ impl Dialing {
 pub(super) fn context_of<'a>(contexts: &'a [Arc<Context>], device: &Device) -> &'a Arc<Context> {
     let found = contexts.iter().find(|context| context.name == device.name);
     found.expect("each device comes with its context")
-}
-
-pub(super) fn no_path(device: &str, route: Route, why: &dyn std::fmt::Display) -> Problem {
-    Problem::passing(
-        format!("{device} {} does not reach {}: {why}", route.local, route.remote),
-        "check the network between them (RoCE v2 needs UDP port 4791), \
-         or choose another path with --device, --port and --gid-index",
-    )
 }
 
 fn failed_test(fault: &Fault) -> Problem {

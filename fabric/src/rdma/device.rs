@@ -43,6 +43,10 @@ pub struct Port {
     pub megabits_per_second: u32,
     /// The entries of its GID table that are in use.
     pub gids: Vec<Gid>,
+    /// The indexes of those whose addresses are not this network namespace's.
+    pub foreign_gids: Vec<u8>,
+    /// The addresses of its IPoIB interfaces.
+    pub ipoib: Vec<IpAddr>,
 }
 
 /// How far a [`Port`] has come up.
@@ -132,6 +136,33 @@ impl fmt::Display for Endpoint {
             _ => write!(f, "port {} GID index {}", self.port, self.gid),
         }
     }
+}
+
+/// How a server and its clients mark their packets. The default leaves it all to the fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// The traffic class. On RoCE v2 it is the IP header's byte for DSCP and ECN.
+    pub class: u8,
+    /// The service level, up to [`MAX_SERVICE_LEVEL`].
+    pub service_level: u8,
+    /// The partition key, or zero for the first that a port has.
+    pub partition: u16,
+}
+
+/// The highest service level.
+pub const MAX_SERVICE_LEVEL: u8 = 15;
+
+/// The bit of a partition key that marks a full member. Two limited members cannot talk.
+pub const FULL_MEMBER: u16 = 0x8000;
+
+/// Whether an interface with this hardware address is IPoIB on the port that has `gid`. Such an
+/// address has 20 bytes, and ends with the port's GUID, as the GID does.
+pub(super) fn is_ipoib_on(hardware_address: &str, gid: &Gid) -> bool {
+    let bytes = hardware_address.trim().split(':').map(|byte| u8::from_str_radix(byte, 16).ok());
+    let bytes = Option::<Vec<u8>>::from_iter(bytes).unwrap_or_default();
+    gid.protocol == Protocol::InfiniBand
+        && bytes.len() == 20
+        && bytes[12..] == gid.address.octets()[8..]
 }
 
 /// A link's speed, from the `active_width` and `active_speed` codes of `ibv_port_attr`.

@@ -32,6 +32,6 @@ mod verbs;
 pub use absent::{Attachment, Dialing, Nic, Server, survey};
 #[cfg(feature = "rdma")]
 pub use client::Dialing;
-pub use problem::{MEMLOCK_CURE, Problem, ProblemKind, memlock_bytes};
+pub use problem::{MEMLOCK_CURE, Problem, ProblemKind, Standing, memlock_bytes};
 #[cfg(feature = "rdma")]
 pub use server::{Attachment, Nic, Server, survey};

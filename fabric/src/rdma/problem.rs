@@ -27,6 +27,17 @@ pub enum ProblemKind {
     Passing,
 }
 
+/// How a server's device stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It works, as far as it says.
+    Fine,
+    /// Clients may not reach it until this is mended.
+    Amiss(Problem),
+    /// It has failed or been removed, and nothing that was made on it will work again.
+    Gone,
+}
+
 impl Problem {
     pub(super) fn absent(cause: impl Into<String>, cure: impl Into<String>) -> Self {
         Self { kind: ProblemKind::Absent, cause: cause.into(), cure: cure.into() }

@@ -7,7 +7,7 @@
 use std::net::Ipv6Addr;
 
 use super::choose::{MAX_ENDPOINTS, MAX_QUEUE_PAIRS};
-use super::device::{Endpoint, Gid, Protocol};
+use super::device::{Endpoint, Gid, MAX_SERVICE_LEVEL, Protocol, Traffic};
 
 /// Queue pair numbers and packet sequence numbers have 24 bits.
 pub const NUMBER_MASK: u32 = (1 << 24) - 1;
@@ -19,6 +19,8 @@ pub struct Advert {
     pub reads_served: u32,
     /// Its endpoints, best first.
     pub endpoints: Vec<Endpoint>,
+    /// How both sides mark their packets. The default is not sent, since release 0.1.0 refuses it.
+    pub traffic: Traffic,
 }
 
 /// A client's queue pairs.
@@ -153,9 +155,25 @@ fields!(PairId { number, first_packet } if |id| id.number | id.first_packet <= N
 fields!(Window { address, len, key }
     if |w| (w.address | w.len).is_multiple_of(8) && w.address.checked_add(w.len).is_some());
 fields!(Call { from, to, pair });
-fields!(Advert { reads_served, endpoints } if |advert| advert.endpoints.len() <= MAX_ENDPOINTS);
+fields!(Traffic { class, service_level, partition } if |it| it.service_level <= MAX_SERVICE_LEVEL);
 fields!(Offer { distrusts_chip, read_depth, calls } if |offer| offer.read_depth > 0);
 fields!(Answer { pool, locks, locks_on_chip, pairs });
+
+impl Wire for Advert {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.reads_served.put(out);
+        self.endpoints.put(out);
+        if self.traffic != Traffic::default() {
+            self.traffic.put(out);
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        let (reads_served, endpoints) = (u32::take(bytes)?, Vec::take(bytes)?);
+        let traffic = if bytes.is_empty() { Traffic::default() } else { Wire::take(bytes)? };
+        (endpoints.len() <= MAX_ENDPOINTS).then_some(Self { reads_served, endpoints, traffic })
+    }
+}
 
 impl Wire for Ipv6Addr {
     fn put(&self, out: &mut Vec<u8>) {
@@ -190,6 +208,20 @@ mod tests {
     const PAIR: PairId = PairId { number: 17, first_packet: NUMBER_MASK };
     const WINDOW: Window = Window { address: 4096, len: 1 << 30, key: 77 };
 
+    fn advert(endpoints: usize) -> Advert {
+        Advert { reads_served: 16, endpoints: vec![END; endpoints], traffic: Traffic::default() }
+    }
+
+    #[test]
+    fn an_advert_is_as_it_was_released_unless_traffic_is_marked() {
+        let released = [&[16, 0, 0, 0, 1][..], &END.encode()].concat();
+        assert_eq!(advert(1).encode(), released);
+        let traffic = Traffic { class: 106, service_level: 3, partition: 0x8001 };
+        let marked = Advert { traffic, ..advert(1) };
+        assert_eq!(marked.encode(), [released, vec![106, 3, 1, 0x80]].concat());
+        assert_eq!(Advert::decode(&marked.encode()), Some(marked));
+    }
+
     fn survives_only_whole<T: Wire + PartialEq + Debug>(value: T) {
         let mut bytes = value.encode();
         assert_eq!(T::decode(&bytes), Some(value));
@@ -200,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_message_decodes_only_when_whole() {
-        survives_only_whole(Advert { reads_served: 16, endpoints: vec![END; MAX_ENDPOINTS] });
+        survives_only_whole(advert(MAX_ENDPOINTS));
         let calls = vec![Call { from: END, to: END, pair: PAIR }; MAX_QUEUE_PAIRS];
         survives_only_whole(Offer { distrusts_chip: true, read_depth: 16, calls });
         let pairs = vec![PAIR; 2];
@@ -216,7 +248,8 @@ mod tests {
         assert!(refused(PairId { number: 1 << 24, ..PAIR }));
         assert!(refused(Window { address: u64::MAX - 7, ..WINDOW }));
         assert!(refused(Window { address: 4, ..WINDOW }));
-        assert!(refused(Advert { reads_served: 16, endpoints: vec![] }));
+        assert!(refused(advert(0)) && refused(advert(MAX_ENDPOINTS + 1)));
+        assert!(refused(Traffic { service_level: 16, ..Traffic::default() }));
         assert!(refused(vec![PAIR; MAX_QUEUE_PAIRS + 1]));
     }
 }

@@ -1,7 +1,9 @@
 //! The server's side of each fabric: attaching a session to it, and fencing that session.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::fs::File;
+use std::future::pending;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,12 +12,13 @@ use farleaf_common::control::FabricKind;
 use farleaf_common::control::group::PoolSpec;
 use farleaf_common::control::handshake::random_bytes;
 use farleaf_common::ids::SessionId;
-use farleaf_fabric::memory::LockTable;
+use farleaf_fabric::memory::{LockTable, Pages};
 use farleaf_fabric::rdma::{self, ProblemKind};
 use farleaf_fabric::sync::Mutex;
 use farleaf_fabric::{fork, shm, tcp};
 use tokio::net::{UnixListener, UnixStream};
 
+use super::nic::{self, Joined, Nic};
 use super::{listen, os};
 use crate::error::cannot;
 use crate::pool::Pool;
@@ -33,8 +36,7 @@ pub(super) struct Plan {
     pub lock_count: Option<u32>,
     /// What a new pool must be like, if its node has copies already.
     pub spec: Option<PoolSpec>,
-    nic: Option<rdma::Nic>,
-    may_use_chip: bool,
+    nic: Option<(rdma::Nic, nic::Settings)>,
 }
 
 impl Plan {
@@ -43,11 +45,14 @@ impl Plan {
         if settings.fabrics.iter().any(|kind| *kind != FabricKind::Rdma) {
             return Ok(Self::without_nic(settings.fabrics.clone()));
         }
-        let nic = match rdma::Nic::open(&settings.nic, listen) {
+        let nic = match rdma::Nic::open(&settings.nic, listen, settings.traffic) {
             Ok(nic) => nic,
             Err(problem) if problem.kind == ProblemKind::Absent && !settings.needs_rdma() => {
                 tracing::debug!("not serving rdma: {problem}");
                 return Ok(Self::without_nic(without_rdma(settings)));
+            }
+            Err(problem) if problem.kind == ProblemKind::Passing || settings.expects_nic => {
+                return Self::fall_back(settings, Error::Host(problem.to_string()));
             }
             Err(problem) => return Self::fall_back(settings, Error::Settings(problem.to_string())),
         };
@@ -61,13 +66,9 @@ impl Plan {
         // A primary reads the locks of a session that it finishes.
         let may_use_chip = !settings.host_locks && !settings.is_replicated();
         let lock_count = may_use_chip.then(|| nic.on_chip_lock_count()).flatten();
-        Ok(Self {
-            kinds: vec![FabricKind::Rdma],
-            lock_count,
-            spec: None,
-            nic: Some(nic),
-            may_use_chip,
-        })
+        let (selection, traffic) = (settings.nic.clone(), settings.traffic);
+        let nic = Some((nic, nic::Settings { selection, listen, traffic, may_use_chip }));
+        Ok(Self { kinds: vec![FabricKind::Rdma], lock_count, spec: None, nic })
     }
 
     /// What to do when rdma has failed with `error`.
@@ -81,7 +82,7 @@ impl Plan {
     }
 
     fn without_nic(kinds: Vec<FabricKind>) -> Self {
-        Self { kinds, lock_count: None, spec: None, nic: None, may_use_chip: false }
+        Self { kinds, lock_count: None, spec: None, nic: None }
     }
 }
 
@@ -92,7 +93,7 @@ pub(super) struct Fabrics {
     file: Option<Arc<File>>,
     shm: Option<(UnixListener, String)>,
     tcp: Option<tcp::Engine>,
-    rdma: Option<Arc<rdma::Server>>,
+    rdma: Option<Nic>,
     /// The open tcp sessions, each with the ticket that its data connections must show.
     joinable: Mutex<HashMap<SessionId, Joinable>>,
 }
@@ -104,7 +105,17 @@ pub(super) enum Attachment {
     /// A lock on the pool's file, which the client's mapping holds.
     Shm,
     Tcp(Arc<tcp::Connections>),
-    Rdma(Arc<rdma::Attachment>),
+    Rdma(Arc<Joined>),
+}
+
+impl Attachment {
+    /// Completes if the session's device goes.
+    pub async fn severed(&self) {
+        match self {
+            Self::Rdma(joined) => joined.severed().await,
+            Self::Shm | Self::Tcp(_) => pending().await,
+        }
+    }
 }
 
 /// Why a session could not be attached, and whether trying again may work.
@@ -130,10 +141,8 @@ impl Fabrics {
             || tcp::Engine::start(pool.memory().clone(), locks, tcp::default_parallelism());
         let shm = plan.kinds.contains(&FabricKind::Shm).then(listen_locally).transpose();
         let tcp = plan.kinds.contains(&FabricKind::Tcp).then(start_engine).transpose();
-        let rdma = plan.nic.map(|nic| {
-            tracing::info!("rdma goes through {}", nic.describe());
-            nic.serve(pool.memory().clone(), locks, plan.may_use_chip).map(Arc::new)
-        });
+        let rdma =
+            plan.nic.map(|(nic, settings)| Nic::serve(nic, settings, pool.memory().clone(), locks));
         Ok(Self {
             locks,
             file,
@@ -154,11 +163,29 @@ impl Fabrics {
     }
 
     pub fn locks_on_chip(&self) -> bool {
-        self.rdma.as_deref().is_some_and(rdma::Server::locks_on_chip)
+        self.rdma.as_ref().is_some_and(Nic::locks_on_chip)
     }
 
     pub fn advert(&self) -> Vec<u8> {
-        self.rdma.as_deref().map_or_else(Vec::new, rdma::Server::advert)
+        self.rdma.as_ref().map_or_else(Vec::new, Nic::advert)
+    }
+
+    /// What the pool is on, if a fabric has pinned all of it.
+    pub fn pinned_pages(&self) -> Option<Pages> {
+        self.rdma.as_ref().map(|nic| nic.pages)
+    }
+
+    /// Why clients may not reach the pool just now.
+    pub fn fault(&self) -> Option<String> {
+        self.rdma.as_ref()?.fault()
+    }
+
+    /// Keeps up with what happens to the host's devices.
+    pub async fn follow(&self) -> Infallible {
+        match &self.rdma {
+            Some(nic) => nic.follow().await,
+            None => pending().await,
+        }
     }
 
     pub fn shm_socket(&self) -> &str {
@@ -173,7 +200,7 @@ impl Fabrics {
     pub async fn accept_local(&self) -> io::Result<UnixStream> {
         match &self.shm {
             Some((listener, _)) => Ok(listen::accept(|cx| listener.poll_accept(cx)).await?.0),
-            None => std::future::pending().await,
+            None => pending().await,
         }
     }
 
@@ -184,8 +211,13 @@ impl Fabrics {
         session: SessionId,
         payload: Vec<u8>,
     ) -> Result<Attached, NotAttached> {
-        if let (FabricKind::Rdma, Some(server)) = (kind, &self.rdma) {
-            return Self::attach_rdma(server.clone(), payload).await;
+        if let (FabricKind::Rdma, Some(nic)) = (kind, &self.rdma) {
+            let (joined, payload) = nic.attach(payload).await?;
+            return Ok(Attached {
+                attachment: Attachment::Rdma(joined.into()),
+                payload,
+                file: None,
+            });
         }
         let attached = match (kind, &self.file, &self.tcp) {
             (FabricKind::Shm, Some(file), _) if self.shm.is_some() => {
@@ -195,22 +227,6 @@ impl Fabrics {
             _ => return Err((format!("it does not serve {kind}"), false)),
         };
         attached.map_err(|error| (format!("it cannot open a session on {kind}: {error}"), false))
-    }
-
-    async fn attach_rdma(
-        server: Arc<rdma::Server>,
-        offer: Vec<u8>,
-    ) -> Result<Attached, NotAttached> {
-        let attached = tokio::task::spawn_blocking(move || server.attach(&offer)).await;
-        match attached.map_err(|error| (error.to_string(), true))? {
-            Ok((pairs, payload)) => {
-                Ok(Attached { attachment: Attachment::Rdma(pairs.into()), payload, file: None })
-            }
-            Err(problem) => {
-                tracing::warn!("cannot join a client's queue pairs: {problem}");
-                Err((format!("on its side, {problem}"), problem.kind == ProblemKind::Passing))
-            }
-        }
     }
 
     fn attach_shm(&self, file: &File, session: SessionId) -> io::Result<Attached> {
@@ -252,10 +268,10 @@ impl Fabrics {
                 self.joinable.lock().remove(&session);
                 connections.fence();
             }
-            Attachment::Rdma(pairs) => {
-                let elsewhere = pairs.clone();
-                if tokio::task::spawn_blocking(move || elsewhere.fence()).await.is_err() {
-                    pairs.fence();
+            Attachment::Rdma(joined) => {
+                let elsewhere = joined.clone();
+                if tokio::task::spawn_blocking(move || elsewhere.pairs.fence()).await.is_err() {
+                    joined.pairs.fence();
                 }
             }
         }

@@ -89,9 +89,12 @@ async fn answer(mut stream: TcpStream, daemon: Arc<Daemon>) -> io::Result<()> {
 
 /// Whether the node has all its copies and could fail over, and a line for each thing that is amiss.
 fn health(daemon: &Daemon) -> (bool, String) {
-    let Some(group) = daemon.info().group else { return (false, "ok\n".into()) };
+    let nic = daemon.fabrics.fault();
+    let Some(group) = daemon.info().group else {
+        return (false, nic.map_or("ok\n".into(), |fault| format!("degraded\n{fault}\n")));
+    };
     let (whole, wanted) = (group.whole_copies(), group.wanted);
-    let mut faults = Vec::from_iter(group.problem.clone());
+    let mut faults = Vec::from_iter(nic.into_iter().chain(group.problem.clone()));
     faults.extend((!group.is_complete()).then(|| format!("short of copies: {whole} of {wanted}")));
     let mut text = String::from(if faults.is_empty() { "ok\n" } else { "degraded\n" });
     let shared = group.shared_host().map(|host| format!("two copies share the host {host}"));

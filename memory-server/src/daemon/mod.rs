@@ -9,6 +9,7 @@ mod group;
 mod listen;
 mod lobby;
 mod metrics;
+mod nic;
 mod os;
 mod pool_file;
 mod publish;
@@ -66,6 +67,7 @@ impl Daemon {
             address: self.address.clone(),
             fabrics: self.fabrics.kinds(),
             locks_on_chip: self.fabrics.locks_on_chip(),
+            pages: self.fabrics.pinned_pages().map_or(info.pages, |pages| pages.to_string()),
             ..info
         }
     }
@@ -200,6 +202,7 @@ impl Starting {
         tokio::select! {
             () = leave => {}
             never = listener.serve(&daemon, &mut tasks) => match never {},
+            never = daemon.fabrics.follow() => match never {},
             never = metrics::serve(metrics, &daemon) => match never {},
             never = publish::keep_listed(&mut publisher, replica) => match never {},
         }

@@ -35,6 +35,8 @@ enum End {
     Stopping,
     #[error("the copies of its node are changing")]
     Evicted,
+    #[error("the server's RDMA device has failed or been removed")]
+    Severed,
     #[error("the client was silent for longer than its lease of {0:?}")]
     Silent(Duration),
     #[error(transparent)]
@@ -87,6 +89,7 @@ impl Tenant {
             Ok(()) => tokio::select! {
                 end = self.answer_requests(&mut stream, version) => end,
                 () = self.daemon.stopping() => End::Stopping,
+                () = self.attachment.severed() => End::Severed,
                 Some(()) = OptionFuture::from(self.seat.as_ref().map(Seat::evicted)) => End::Evicted,
             },
         };

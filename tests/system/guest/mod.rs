@@ -1,6 +1,7 @@
 //! Tests that need the Soft-RoCE guest, which `scripts/test guest` boots. They run one at a time,
 //! because some count the device's queue pairs.
 
+mod changes;
 mod ending;
 mod linked;
 mod ordering;

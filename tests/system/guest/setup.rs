@@ -108,3 +108,17 @@ fn a_pool_file_that_is_not_in_memory_is_refused() {
     assert_fails(server(&["--fabric", "rdma", "--pool", pool.to_str().unwrap()]), &["tmpfs"]);
     assert!(!pool.exists());
 }
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn a_pool_file_is_reported_on_the_pages_that_it_was_pinned_on() {
+    let huge_kib = || -> u64 {
+        let info = std::fs::read_to_string("/proc/meminfo").unwrap();
+        let line = info.lines().find_map(|line| line.strip_prefix("ShmemHugePages:")).unwrap();
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    };
+    let (folder, before) = (tempfile::tempdir_in("/dev/shm").unwrap(), huge_kib());
+    let server = Server::builder().size(16 << 20).pool_file(folder.path().join("pool"));
+    let server = server.fabrics([FabricKind::Rdma]).start().unwrap();
+    assert_eq!((server.pages(), huge_kib() - before), ("transparent hugepages", 16 << 10));
+}

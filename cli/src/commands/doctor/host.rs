@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use farleaf_common::units::format_size;
 use farleaf_fabric::rdma::choose::{self, Selection};
-use farleaf_fabric::rdma::device::{Device, Endpoint, Port, Protocol};
+use farleaf_fabric::rdma::device::{Device, Endpoint, Port, Protocol, Traffic};
 use farleaf_fabric::rdma::{self, MEMLOCK_CURE, Nic, Problem, ProblemKind};
 
 use super::{Finding, Level};
@@ -13,7 +13,7 @@ use super::{Finding, Level};
 /// Under this limit a server can lend next to nothing, and a client reaches only a few servers.
 const LOW_MEMLOCK_BYTES: u64 = 64 << 20;
 
-pub fn check(selection: &Selection) -> Vec<Finding> {
+pub fn check(selection: &Selection, traffic: Traffic) -> Vec<Finding> {
     let mut findings = Vec::new();
     match rdma::survey() {
         Err(absent) if absent.kind == ProblemKind::Absent && *selection == Selection::default() => {
@@ -25,7 +25,7 @@ pub fn check(selection: &Selection) -> Vec<Finding> {
             for (device, granted_bytes) in &devices {
                 findings.extend(check_device(device, *granted_bytes));
             }
-            findings.push(match Nic::open(selection, Ipv4Addr::UNSPECIFIED.into()) {
+            findings.push(match Nic::open(selection, Ipv4Addr::UNSPECIFIED.into(), traffic) {
                 Ok(nic) => {
                     Finding::ok("rdma", format!("READ, WRITE and CAS work on {}", nic.describe()))
                 }
@@ -171,6 +171,8 @@ mod tests {
             max_mtu_bytes: 4096,
             megabits_per_second: 100_000,
             gids: vec![gid("fe80::1"), gid("::ffff:10.0.3.1")],
+            foreign_gids: Vec::new(),
+            ipoib: Vec::new(),
         };
         let poor = Port { mtu_bytes: 1024, gids: vec![gid("fe80::1")], ..good.clone() };
         let down = Port { number: 2, state: PortState::Down, ..good.clone() };

@@ -2,9 +2,12 @@
 
 mod cluster;
 mod host;
+mod logout;
 
 use clap::Args;
+use farleaf_common::units::parse_pkey;
 use farleaf_fabric::rdma::choose::Selection;
+use farleaf_fabric::rdma::device::Traffic;
 use serde_json::json;
 
 use crate::args::Report;
@@ -18,6 +21,9 @@ pub struct Doctor {
     /// Check this host alone, as before any server runs
     #[arg(long)]
     host_only: bool,
+    /// Test this host's NIC in that InfiniBand partition [default: its port's first]
+    #[arg(long, value_name = "KEY", value_parser = parse_pkey)]
+    pkey: Option<u16>,
     #[command(flatten)]
     report: Report,
 }
@@ -68,7 +74,9 @@ impl Doctor {
     pub fn run(self, connection: &Connection) -> Outcome {
         let Connection { port, gid_index, .. } = *connection;
         let selection = Selection { device: connection.device.clone(), port, gid_index };
-        let mut findings = host::check(&selection);
+        let traffic = Traffic { partition: self.pkey.unwrap_or(0), ..Traffic::default() };
+        let mut findings = host::check(&selection, traffic);
+        findings.extend(logout::check());
         if !self.host_only {
             findings.extend(cluster::check(connection)?);
         }

@@ -12,8 +12,8 @@ use std::net::IpAddr;
 
 pub use sizes::{MAX_QUEUE_PAIRS, most_on_chip, queue_pair_count, read_depth, with_most_inline};
 
-use super::device::{Device, Endpoint, Gid, Port, PortState, Protocol};
-use super::problem::Problem;
+use super::device::{Device, Endpoint, FULL_MEMBER, Gid, Port, PortState, Protocol};
+use super::problem::{Problem, ProblemKind};
 use crate::VerbOrder;
 
 /// The most endpoints that a server tells its clients of.
@@ -59,6 +59,15 @@ impl Route {
         self.local.gid.protocol != Protocol::InfiniBand
             || self.local.needs_grh
             || self.remote.needs_grh
+    }
+
+    /// Explains that this route from `device` does not work.
+    pub fn fails(&self, device: &str, why: &dyn Display) -> Problem {
+        Problem::passing(
+            format!("{device} {} does not reach {}: {why}", self.local, self.remote),
+            "check the network between them (RoCE v2 needs UDP port 4791), \
+             or choose another path with --device, --port and --gid-index",
+        )
     }
 
     /// Whether the two ends speak alike.
@@ -122,13 +131,14 @@ pub fn for_server<'a>(
     listen: IpAddr,
 ) -> Result<Candidate<'a>, Problem> {
     let mut all = candidates(devices, selection)?;
-    for candidate in &mut all {
-        candidate.endpoints.sort_by_key(|end| Reverse((merit(&end.gid), end.gid.is(listen))));
-        candidate.endpoints.truncate(MAX_ENDPOINTS);
+    for Candidate { device, endpoints } in &mut all {
+        endpoints.sort_by_key(|end| Reverse((merit(&end.gid), has(device, end, listen))));
+        endpoints.truncate(MAX_ENDPOINTS);
     }
     all.sort_by_key(|Candidate { device, endpoints }| {
         let best = &endpoints[0];
-        Reverse((best.gid.is(listen), merit(&best.gid), speed(device, best), device.on_chip_bytes))
+        let power = (speed(device, best), device.on_chip_bytes);
+        Reverse((is_own(device, best), has(device, best, listen), merit(&best.gid), power))
     });
     Ok(all.swap_remove(0))
 }
@@ -151,9 +161,18 @@ pub fn for_client<'a>(
     routes.retain(|(_, route)| route.is_possible());
     routes.sort_by_key(|(device, route)| {
         let Route { local, remote } = route;
-        let proven = local.gid.is(control.local) && remote.gid.is(control.remote);
+        // An advert does not give a server's IPoIB addresses.
+        let proven = has(device, local, control.local)
+            && (remote.gid.is(control.remote) || remote.gid.protocol == Protocol::InfiniBand);
         let near = (route.is_within_subnet(), family(&local.gid), speed(device, local));
-        Reverse((merit(&local.gid), proven, near, route.closeness(), local.port == remote.port))
+        Reverse((
+            is_own(device, local),
+            merit(&local.gid),
+            proven,
+            near,
+            route.closeness(),
+            local.port == remote.port,
+        ))
     });
     let Some(&(device, best)) = routes.first() else {
         let here = all.iter().map(|one| format!("{} {}", one.device.name, one.endpoints[0]));
@@ -216,13 +235,17 @@ pub fn endpoints(device: &Device, selection: &Selection) -> Result<Vec<Endpoint>
         )
     })?
     .concat();
+    // A container that was given the device and none of its interfaces has only the host's GIDs.
+    if all.iter().any(|end| is_own(device, end)) {
+        all.retain(|end| is_own(device, end));
+    }
     all.sort_by_key(|end| Reverse((merit(&end.gid), family(&end.gid))));
     Ok(all)
 }
 
 fn on_port(device: &str, port: &Port, selection: &Selection) -> Result<Vec<Endpoint>, Problem> {
     let name = format!("{device} port {}", port.number);
-    let problem = |cause: &str, cure: &str| Err(Problem::setup(format!("{name} {cause}"), cure));
+    let problem = |cause: &str, cure: &str| Err(Problem::passing(format!("{name} {cause}"), cure));
     match port.state {
         PortState::Down => return problem("is down", "check the cable, and bring the link up"),
         PortState::Unmanaged => {
@@ -238,10 +261,10 @@ fn on_port(device: &str, port: &Port, selection: &Selection) -> Result<Vec<Endpo
     let endpoint = |&gid| Endpoint { port: number, gid, lid, needs_grh, mtu_bytes };
     let all: Vec<_> = port.gids.iter().filter(named).map(endpoint).collect();
     match selection.gid_index {
-        Some(index) if all.is_empty() => problem(
-            &format!("has no GID at index {index}"),
-            &format!("leave out --gid-index, or give one of: {}", list(&port.gids)),
-        ),
+        Some(index) if all.is_empty() => Err(Problem::setup(
+            format!("{name} has no GID at index {index}"),
+            format!("leave out --gid-index, or give one of: {}", list(&port.gids)),
+        )),
         _ => Ok(all),
     }
 }
@@ -252,10 +275,12 @@ fn any_that_work<T>(
     nothing_tried: impl FnOnce() -> Problem,
 ) -> Result<Vec<T>, Problem> {
     let (mut working, mut causes, mut cures) = (Vec::new(), Vec::new(), Vec::new());
+    let mut may_pass = false;
     for outcome in tried {
         match outcome {
             Ok(one) => working.push(one),
-            Err(Problem { cause, cure, .. }) => {
+            Err(Problem { kind, cause, cure }) => {
+                may_pass |= kind == ProblemKind::Passing;
                 causes.push(cause);
                 cures.extend((!cures.contains(&cure)).then_some(cure));
             }
@@ -264,13 +289,44 @@ fn any_that_work<T>(
     match (working.is_empty(), causes.is_empty()) {
         (false, _) => Ok(working),
         (true, true) => Err(nothing_tried()),
+        (true, false) if may_pass => {
+            Err(Problem::passing(causes.join(", and "), cures.join("; or ")))
+        }
         (true, false) => Err(Problem::setup(causes.join(", and "), cures.join("; or "))),
     }
 }
 
+fn port_of<'a>(device: &'a Device, endpoint: &Endpoint) -> Option<&'a Port> {
+    device.ports.iter().find(|port| port.number == endpoint.port)
+}
+
 fn speed(device: &Device, endpoint: &Endpoint) -> u32 {
-    let port = device.ports.iter().find(|port| port.number == endpoint.port);
-    port.map_or(0, |port| port.megabits_per_second)
+    port_of(device, endpoint).map_or(0, |port| port.megabits_per_second)
+}
+
+/// Whether `ip` is the endpoint's RoCE address, or an IPoIB address of its port.
+fn has(device: &Device, endpoint: &Endpoint, ip: IpAddr) -> bool {
+    let is_ipoib = |port: &Port| port.ipoib.contains(&ip.to_canonical());
+    endpoint.gid.is(ip) || port_of(device, endpoint).is_some_and(is_ipoib)
+}
+
+/// Whether the endpoint's GID belongs to this network namespace.
+fn is_own(device: &Device, endpoint: &Endpoint) -> bool {
+    port_of(device, endpoint).is_some_and(|port| !port.foreign_gids.contains(&endpoint.gid.index))
+}
+
+/// Where the partition `key` is in the `table` of `port`, with full membership if it has that.
+pub fn partition_index(port: &str, table: &[u16], key: u16) -> Result<u16, Problem> {
+    let find = |wanted| table.iter().position(|entry| *entry == wanted);
+    let found = find(key | FULL_MEMBER).or_else(|| find(key & !FULL_MEMBER));
+    found.map(|index| index as u16).ok_or_else(|| {
+        let used = table.iter().filter(|entry| *entry & !FULL_MEMBER != 0);
+        let used = list(used.map(|entry| format!("{entry:#06x}")));
+        Problem::setup(
+            format!("{port} is not in the partition {key:#06x}"),
+            format!("add it in the subnet manager, or give the server a --pkey from: {used}"),
+        )
+    })
 }
 
 fn list(items: impl IntoIterator<Item = impl Display>) -> String {

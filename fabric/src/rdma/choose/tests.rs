@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-use super::super::device::megabits_per_second;
+use super::super::device::{is_ipoib_on, megabits_per_second};
 use super::*;
 
 const ANY: &str = "0.0.0.0";
@@ -29,6 +29,8 @@ fn ethernet(number: u8, addresses: &[&str]) -> Port {
         max_mtu_bytes: 4096,
         megabits_per_second: megabits_per_second(1, 4),
         gids: gids.collect(),
+        foreign_gids: Vec::new(),
+        ipoib: Vec::new(),
     }
 }
 
@@ -224,4 +226,51 @@ fn limits_that_no_device_reports_truly_are_found_by_trying() {
             .map(on_chip),
         [Some(262_144), Some(131_072), Some(65_536), None, None]
     );
+}
+
+#[test]
+fn an_ipoib_address_selects_its_device_on_both_sides() {
+    let hardware = "00:00:10:49:fe:80:00:00:00:00:00:00:88:e9:a4:ff:ff:25:00:09\n";
+    let is_on = |address, lid| is_ipoib_on(address, &infiniband(1, lid).gids[0]);
+    assert!(is_on(hardware, 9) && !is_on(hardware, 4) && !is_on("a4:ff:ff:25:00:09", 9));
+
+    let mut devices = [4, 9].map(|lid| connectx6(&format!("ib{lid}"), lid, PortState::Active));
+    devices[1].ports[0].ipoib = vec![ip("198.51.100.2")];
+    devices[1].ports[0].megabits_per_second /= 2;
+    assert_eq!(served(&devices, "198.51.100.2").0, "ib9");
+    let (name, remote) = served(&devices, ANY);
+    assert_eq!((&*name, &*dial(&devices, &remote).unwrap().0), ("ib4", "ib9"));
+}
+
+#[test]
+fn the_gids_of_another_namespace_are_used_only_where_there_are_no_others() {
+    let mut devices = [connectx5("mlx5_0", &["10.9.0.1", "10.0.3.1"])];
+    devices[0].ports[0].foreign_gids = vec![2, 3];
+    let (_, own) = served(&devices, ANY);
+    assert!(own[0].gid.is(ip("10.0.3.1")) && !own.iter().any(|end| end.gid.is(ip("10.9.0.1"))));
+    let (_, remote) = served(&[connectx5("mlx5_0", &["10.9.0.2"])], ANY);
+    assert!(dial(&devices, &remote).unwrap().1[0].local.gid.is(ip("10.0.3.1")));
+
+    let mut moved = connectx5("mlx5_1", &["10.9.0.1"]);
+    (moved.ports[0].foreign_gids, moved.ports[0].megabits_per_second) = (vec![0, 1, 2, 3], 100_000);
+    let both = [moved.clone(), devices[0].clone()];
+    assert_eq!([served(&both, ANY).0, dial(&both, &remote).unwrap().0], ["mlx5_0"; 2]);
+    assert!(served(&[moved], ANY).1[0].gid.is(ip("10.9.0.1")));
+}
+
+#[test]
+fn a_partition_is_found_by_its_key_whatever_the_membership() {
+    let index = |key| partition_index("mlx5_0 port 1", &[0x7fff, 0x0001, 0, 0x8001, 0x0002], key);
+    assert_eq!([0xffff, 0x0001, 0x8001, 0x8002].map(index), [Ok(0), Ok(3), Ok(3), Ok(4)]);
+    assert!(index(0x8003).unwrap_err().cure.ends_with("0x7fff, 0x0001, 0x8001, 0x0002"));
+}
+
+#[test]
+fn a_port_that_is_not_up_yet_is_worth_another_try() {
+    let kind =
+        |device: Device| for_server(&[device], &Selection::default(), ip(ANY)).unwrap_err().kind;
+    for state in [PortState::Down, PortState::Unmanaged] {
+        assert_eq!(kind(connectx6("mlx5_0", 0, state)), ProblemKind::Passing);
+    }
+    assert_eq!(kind(Device { capable: false, ..connectx5("siw0", &[]) }), ProblemKind::Setup);
 }

@@ -2,22 +2,24 @@
 //! that its CPU takes no part.
 
 use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use farleaf_common::units::format_size;
 
 use super::choose::{self, Route, Selection};
-use super::client::{Dialing, context_of, garbled, no_path};
-use super::device::Device;
+use super::client::{Dialing, context_of, garbled};
+use super::device::{Device, Traffic};
 use super::lane::{Lanes, private_memory};
-use super::problem::Problem;
+use super::problem::{Problem, Standing, memlock_bytes};
 use super::queue::Target;
 use super::selftest::{self, SCRATCH_BYTES};
-use super::verbs::{self, Chip, Completions, Context, Pair, Region, Side};
+use super::verbs::{self, Chip, Completions, Context, Pair, Region, Side, Terms};
 use super::wire::{Advert, Answer, Offer, Window, Wire};
 use crate::VerbOrder;
-use crate::memory::{LockTable, Memory};
+use crate::memory::{LockTable, Memory, Pages};
 use crate::sync::Mutex;
 
 const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -40,7 +42,13 @@ fn granted_on_chip(context: &Arc<Context>, device: &Device) -> Option<u64> {
 pub struct Nic {
     context: Arc<Context>,
     device: Device,
-    advert: Advert,
+    selection: Selection,
+    listen: IpAddr,
+    /// Whether it has had an address that somebody set up.
+    had_address: AtomicBool,
+    advert: Mutex<Advert>,
+    /// Why no client can be joined just now.
+    outage: Mutex<Option<Problem>>,
     /// A server posts nothing, so all its queue pairs share one queue that stays empty.
     completions: Arc<Completions>,
     scratch: Region,
@@ -48,7 +56,7 @@ pub struct Nic {
 
 impl Nic {
     /// Chooses a device for a server that listens on `listen`, and has it run verbs on itself.
-    pub fn open(selection: &Selection, listen: IpAddr) -> Result<Self, Problem> {
+    pub fn open(selection: &Selection, listen: IpAddr, traffic: Traffic) -> Result<Self, Problem> {
         let (contexts, devices) = verbs::open_all()?;
         let choose::Candidate { device, endpoints } =
             choose::for_server(&devices, selection, listen)?;
@@ -56,7 +64,15 @@ impl Nic {
         let nic = Self {
             context: context.clone(),
             device: device.clone(),
-            advert: Advert { reads_served: device.max_reads_served, endpoints },
+            selection: selection.clone(),
+            listen,
+            had_address: (!endpoints[0].gid.is_link_local()).into(),
+            advert: Mutex::new(Advert {
+                reads_served: device.max_reads_served,
+                endpoints,
+                traffic,
+            }),
+            outage: Mutex::default(),
             completions: Completions::new(context, 1)?,
             scratch: Region::shared(context, private_memory(SCRATCH_BYTES as u64)?)?,
         };
@@ -66,7 +82,37 @@ impl Nic {
 
     /// The device and its best endpoint, for people to read.
     pub fn describe(&self) -> String {
-        format!("{} {}", self.device.name, self.advert.endpoints[0])
+        format!("{} {}", self.device.name, self.advert.lock().endpoints[0])
+    }
+
+    /// The device's name.
+    pub fn name(&self) -> &str {
+        &self.device.name
+    }
+
+    /// Gives `pool` all its pages, near the NIC, since they can be neither moved nor made huge once
+    /// they are pinned.
+    fn place(&self, pool: &Memory) -> Result<(), Problem> {
+        if memlock_bytes().is_some_and(|limit| limit < pool.len()) {
+            return Ok(()); // It is about to be refused.
+        }
+        let name = self.name();
+        match self.context.numa_node().map(|node| (node, pool.prefer_node(node))) {
+            Some((node, Ok(true))) => {
+                crate::log!(info, "placing the pool on NUMA node {node}, with {name}")
+            }
+            Some((node, Err(error))) => {
+                crate::log!(
+                    warn,
+                    "cannot place the pool on NUMA node {node}, with {name}: {error}"
+                );
+            }
+            _ => {}
+        }
+        pool.back(0, pool.len()).map_err(|error| {
+            let cause = format!("cannot get all {} of the pool: {error}", format_size(pool.len()));
+            Problem::setup(cause, "lower --size, or make room on the pool file's file system")
+        })
     }
 
     /// How many locks fit on the chip, if it grants any memory. A new pool should have no more.
@@ -82,6 +128,7 @@ impl Nic {
         locks: LockTable,
         may_use_chip: bool,
     ) -> Result<Server, Problem> {
+        self.place(&pool)?;
         let pool = Region::shared(&self.context, pool)?;
         let len = u64::from(locks.count) * 8;
         let in_host =
@@ -92,7 +139,13 @@ impl Nic {
                 .map_err(|error| format!("it does not grant {}: {error}", format_size(len)))
         });
         let chip = chip.and_then(|chip| self.tested(chip));
-        Ok(Server { chip: Mutex::new(chip), in_host, pool, nic: self })
+        Ok(Server {
+            chip: Mutex::new(chip),
+            in_host,
+            pages: pool.memory.pages_now(),
+            pool,
+            nic: self,
+        })
     }
 
     fn tested(&self, table: Result<Table, String>) -> Option<Arc<Table>> {
@@ -120,27 +173,31 @@ impl Nic {
 
     /// Two tested queue pairs from this NIC to its scratch memory and `locks`, with their peers.
     fn loopback(&self, locks: Window) -> Result<(Lanes, Vec<Pair>), Problem> {
-        let Advert { reads_served, ref endpoints } = self.advert;
-        let routes = [Route { local: endpoints[0], remote: endpoints[0] }; 2].into_iter();
+        let advert = self.advert.lock().clone();
+        let routes =
+            [Route { local: advert.endpoints[0], remote: advert.endpoints[0] }; 2].into_iter();
         let (context, device, ordering) = (&self.context, &self.device, VerbOrder::Strict);
-        let dialing =
-            Dialing::new(context, device, routes, reads_served, ordering, LOOPBACK_TIMEOUT)?;
+        let dialing = Dialing::new(context, device, routes, &advert, ordering, LOOPBACK_TIMEOUT)?;
         let peers = self.accept(&dialing.offer(false))?;
         let ids: Vec<_> = peers.iter().map(Pair::id).collect();
         Ok((dialing.connect(&ids, self.scratch.window(), locks, 0)?, peers))
     }
 
     fn accept(&self, offer: &Offer) -> Result<Vec<Pair>, Problem> {
+        self.outage.lock().clone().map_or(Ok(()), Err)?;
+        let advert = self.advert.lock().clone();
+        let terms = Terms { read_depth: offer.read_depth, traffic: advert.traffic };
         let calls = offer.calls.iter().map(|call| {
             let route = Route { local: call.to, remote: call.from };
-            let advertised = self.advert.endpoints.contains(&call.to)
-                && u32::from(offer.read_depth) <= self.advert.reads_served;
-            if !advertised || !route.is_possible() {
+            if u32::from(offer.read_depth) > advert.reads_served || !route.is_possible() {
                 return Err(garbled());
             }
+            if !advert.endpoints.contains(&call.to) {
+                let cause = format!("{} no longer has {}", self.name(), call.to);
+                return Err(Problem::passing(cause, "connect again"));
+            }
             let pair = Pair::new(&self.completions, 1, 0)?;
-            pair.connect(Side::Server, route, call.pair, offer.read_depth)
-                .map_err(|error| no_path(&self.device.name, route, &error))?;
+            pair.connect(Side::Server, route, call.pair, terms)?;
             Ok(pair)
         });
         calls.collect()
@@ -158,6 +215,7 @@ pub struct Server {
     /// Each attachment holds an `Arc` of it, so the count says whether a lock there can matter.
     chip: Mutex<Option<Arc<Table>>>,
     in_host: Window,
+    pages: Pages,
     pool: Region,
     nic: Nic,
 }
@@ -165,7 +223,51 @@ pub struct Server {
 impl Server {
     /// What a client needs in order to make an offer.
     pub fn advert(&self) -> Vec<u8> {
-        self.nic.advert.encode()
+        self.nic.advert.lock().encode()
+    }
+
+    /// The device.
+    pub fn nic(&self) -> &Nic {
+        &self.nic
+    }
+
+    /// What the pool is pinned on.
+    pub fn pages(&self) -> Pages {
+        self.pages
+    }
+
+    /// A descriptor that becomes readable when it is time to [`refresh`](Self::refresh). Not every
+    /// change is an event, and another server of this process on the same device may take one.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.nic.context.events()
+    }
+
+    /// Looks at the device again, and advertises what it has now. It blocks.
+    pub fn refresh(&self) -> Standing {
+        let nic = &self.nic;
+        nic.context.take_events();
+        if nic.context.is_gone() {
+            return Standing::Gone;
+        }
+        let devices = match nic.context.query() {
+            Ok(device) => [device],
+            // What was advertised may well still work.
+            Err(error) => return Standing::Amiss(verbs::cannot_open(nic.name(), &error)),
+        };
+        let chosen = choose::for_server(&devices, &nic.selection, nic.listen);
+        let chosen = chosen.map_err(|problem| Problem::passing(problem.cause, problem.cure));
+        *nic.outage.lock() = chosen.as_ref().err().cloned();
+        let endpoints = match chosen {
+            Ok(candidate) => candidate.endpoints,
+            Err(problem) => return Standing::Amiss(problem),
+        };
+        let has_address = !endpoints[0].gid.is_link_local();
+        nic.advert.lock().endpoints = endpoints;
+        if nic.had_address.fetch_or(has_address, Ordering::Relaxed) && !has_address {
+            let cause = format!("{} has lost its IP address", nic.name());
+            return Standing::Amiss(Problem::passing(cause, "give its network interface one"));
+        }
+        Standing::Fine
     }
 
     /// Whether the lock table is in the NIC's own memory.

@@ -24,8 +24,12 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
+        Self::marking(Traffic::default())
+    }
+
+    fn marking(traffic: Traffic) -> Self {
         let pool = private_memory(POOL_BYTES).unwrap();
-        let nic = Nic::open(&Selection::default(), HERE).unwrap();
+        let nic = Nic::open(&Selection::default(), HERE, traffic).unwrap();
         let info = ServerInfo {
             group: None,
             node: NodeId(0),
@@ -131,5 +135,27 @@ fn guest_an_offer_for_an_endpoint_that_was_not_advertised_is_refused() {
         Dialing::start(&rig.info, &rig.server.advert(), path, &NetOptions::default()).unwrap();
     let mut offer = Offer::decode(&offer).unwrap();
     offer.calls[0].to.port += 1;
-    assert_eq!(rig.server.attach(&offer.encode()).err(), Some(garbled()));
+    let problem = rig.server.attach(&offer.encode()).err().unwrap();
+    assert!(problem.kind == ProblemKind::Passing && problem.cause.contains("port 2"), "{problem}");
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn guest_both_ends_mark_their_packets_as_the_server_was_told() {
+    let traffic = Traffic { class: 106, service_level: 3, partition: 0xffff };
+    let rig = Rig::marking(traffic);
+    let (fabric, attachment) = rig.connect(7).unwrap();
+    assert_eq!(rig.lock_in_pool(&*fabric, 7), 7);
+    assert_eq!(attachment.pairs.lock()[0].traffic_class(), 106);
+
+    let path = ControlPath { local: HERE, remote: HERE };
+    let (dialing, _) =
+        Dialing::start(&rig.info, &rig.server.advert(), path, &NetOptions::default()).unwrap();
+    let (own, route) = &dialing.pairs[0];
+    own.pair.connect(Side::Client, *route, own.pair.id(), dialing.terms).unwrap();
+    assert_eq!(own.pair.traffic_class(), 106);
+
+    let outside = Nic::open(&Selection::default(), HERE, Traffic { partition: 0x8001, ..traffic });
+    let problem = outside.err().unwrap().to_string();
+    assert!(problem.contains("partition 0x8001") && problem.ends_with("0xffff"), "{problem}");
 }

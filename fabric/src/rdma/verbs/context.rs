@@ -2,6 +2,9 @@
 
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::{fs, io, mem, ptr, slice};
 
@@ -9,7 +12,11 @@ use rdma_mummy_sys as sys;
 
 use super::{Raw, checked, destroyed};
 use crate::fork::PerProcess;
-use crate::rdma::device::{Device, Gid, Port, PortState, Protocol, megabits_per_second};
+use crate::os::{self, Address};
+use crate::rdma::choose;
+use crate::rdma::device::{
+    Device, Gid, Port, PortState, Protocol, is_ipoib_on, megabits_per_second,
+};
 use crate::rdma::problem::Problem;
 use crate::sync::Mutex;
 
@@ -26,6 +33,9 @@ static OPEN: PerProcess<Mutex<Vec<Weak<Context>>>> = PerProcess::new();
 pub struct Context {
     pub name: String,
     speaks_infiniband: bool,
+    /// The device's folder in sysfs, if this process can see it.
+    folder: Option<PathBuf>,
+    has_failed: AtomicBool,
     pub(super) raw: Raw<sys::ibv_context>,
     pub(super) domain: Raw<sys::ibv_pd>,
 }
@@ -43,7 +53,8 @@ pub fn open_all() -> Result<(Vec<Arc<Context>>, Vec<Device>), Problem> {
     for &entry in entries {
         // SAFETY: the entry is a live device, whose name is a C string.
         let name = unsafe { CStr::from_ptr((*entry).name.as_ptr()) }.to_string_lossy();
-        let known = open.iter().filter_map(Weak::upgrade).find(|context| context.name == name);
+        let is_it = |context: &Arc<Context>| context.name == name && !context.is_gone();
+        let known = open.iter().filter_map(Weak::upgrade).find(is_it);
         let context = known.map(Ok).unwrap_or_else(|| {
             // SAFETY: the entry is a live device.
             let context = Arc::new(unsafe { Context::open(entry, &name) }?);
@@ -100,7 +111,7 @@ fn kernel_device() -> Option<String> {
     Some(first.file_name().to_string_lossy().into_owned())
 }
 
-fn cannot_open(name: &str, error: &io::Error) -> Problem {
+pub fn cannot_open(name: &str, error: &io::Error) -> Problem {
     let cure = match error.raw_os_error() {
         Some(libc::EOPNOTSUPP) => "install rdma-core 32 or later",
         Some(libc::EMFILE) => "raise `ulimit -n`",
@@ -121,11 +132,74 @@ impl Context {
                 .inspect_err(|_| destroyed("context", sys::ibv_close_device(raw.get())))?;
             let transport = (*device).transport_type;
             let speaks_infiniband = transport == sys::ibv_transport_type::IBV_TRANSPORT_IB;
-            Ok(Self { name: name.into(), speaks_infiniband, raw, domain })
+            let folder =
+                PathBuf::from(&*CStr::from_ptr((*device).dev_path.as_ptr()).to_string_lossy());
+            let (folder, has_failed) = (folder.exists().then_some(folder), false.into());
+            Ok(Self { name: name.into(), speaks_infiniband, folder, has_failed, raw, domain })
         }
     }
 
-    fn query(&self) -> io::Result<Device> {
+    /// A descriptor that is readable while the device has events to [take](Self::take_events).
+    pub fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is live, and keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).async_fd) }
+    }
+
+    /// Empties the queue of events. All but a failure of the device only mean that a query is due.
+    pub fn take_events(&self) {
+        // SAFETY: the descriptor is the context's, and the command takes an integer. The library
+        // fills in each event, which is acknowledged at once, since destroying its subject waits
+        // for that. The type is read as a number, since a newer library has more of them.
+        unsafe {
+            if libc::fcntl(self.events().as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) != 0 {
+                return;
+            }
+            let mut event = mem::MaybeUninit::<sys::ibv_async_event>::zeroed();
+            while sys::ibv_get_async_event(self.raw.get(), event.as_mut_ptr()) == 0 {
+                let kind = (&raw const (*event.as_ptr()).event_type).cast::<u32>().read();
+                let is_fatal = kind == sys::ibv_event_type::IBV_EVENT_DEVICE_FATAL as u32;
+                self.has_failed.fetch_or(is_fatal, Ordering::Relaxed);
+                sys::ibv_ack_async_event(event.as_mut_ptr());
+            }
+        }
+    }
+
+    /// Whether the device has failed or been removed. If it comes back, it must be opened anew.
+    ///
+    /// The kernel cuts a ConnectX's users off, after which their calls give EIO. Some drivers
+    /// instead wait for them to close the device, and only its folder goes.
+    pub fn is_gone(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
+            || self.folder.as_ref().is_some_and(|folder| matches!(folder.try_exists(), Ok(false)))
+            || self.query_port(1).is_err_and(|error| error.raw_os_error() == Some(libc::EIO))
+    }
+
+    /// The NUMA node that the device is attached to, if the host says.
+    pub fn numa_node(&self) -> Option<u32> {
+        let node = fs::read_to_string(self.folder.as_ref()?.join("device/numa_node"));
+        node.ok()?.trim().parse().ok()
+    }
+
+    /// Where the partition `key` is in the table of `port`. Zero stands for the first entry.
+    pub fn partition_index(&self, port: u8, key: u16) -> Result<u16, Problem> {
+        if key == 0 {
+            return Ok(0);
+        }
+        let entry = |index: u16| {
+            let mut entry = 0;
+            // SAFETY: the context is live, and the call takes a pointer to a live integer.
+            checked(unsafe {
+                sys::ibv_query_pkey(self.raw.get(), port, index.into(), &mut entry)
+            })?;
+            Ok(u16::from_be(entry))
+        };
+        let table = self.query_port(port).and_then(|it| (0..it.pkey_tbl_len).map(entry).collect());
+        let table: Vec<u16> = table.map_err(|error| cannot_open(&self.name, &error))?;
+        choose::partition_index(&format!("{} port {port}", self.name), &table, key)
+    }
+
+    /// How the device stands now.
+    pub fn query(&self) -> io::Result<Device> {
         // SAFETY: the context is live, and the library fills in plain data.
         let all = unsafe {
             let mut all: sys::ibv_device_attr_ex = mem::zeroed();
@@ -136,6 +210,7 @@ impl Context {
         let ports = (1..=basic.phys_port_cnt).map(|number| self.query_port(number));
         let ports = ports.collect::<io::Result<Vec<_>>>()?;
         let gids = self.query_gids(ports.iter().map(|port| port.gid_tbl_len as usize).sum())?;
+        let own = os::addresses();
         let has_atomics = basic.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE;
         Ok(Device {
             name: self.name.clone(),
@@ -145,7 +220,11 @@ impl Context {
             max_reads_sent: basic.max_qp_init_rd_atom as u32,
             max_reads_served: basic.max_qp_rd_atom as u32,
             on_chip_bytes: all.max_dm_size,
-            ports: ports.iter().zip(1..=u8::MAX).map(|(raw, n)| port(n, raw, &gids)).collect(),
+            ports: ports
+                .iter()
+                .zip(1..=u8::MAX)
+                .map(|(raw, n)| port(n, raw, &gids, &own))
+                .collect(),
         })
     }
 
@@ -169,10 +248,28 @@ impl Context {
     }
 }
 
-fn port(number: u8, raw: &sys::ibv_port_attr, gids: &[sys::ibv_gid_entry]) -> Port {
+fn port(
+    number: u8,
+    raw: &sys::ibv_port_attr,
+    entries: &[sys::ibv_gid_entry],
+    own: &[Address],
+) -> Port {
     use sys::ibv_port_state::{IBV_PORT_ACTIVE, IBV_PORT_ARMED, IBV_PORT_INIT};
     let mtu_bytes = |code: u32| 128 << code.clamp(1, 5);
     let speed = raw.active_speed_ex.max(raw.active_speed.into());
+    let entries = entries.iter().filter(|entry| entry.port_num == number.into());
+    let gids = Vec::from_iter(entries.filter_map(|entry| Some((gid(entry)?, entry.ndev_ifindex))));
+    // The table lists the GIDs of every namespace, each with an interface's index in its own.
+    let is_foreign = |(gid, interface): &&(Gid, u32)| {
+        gid.protocol != Protocol::InfiniBand
+            && !own.iter().any(|it| it.index == *interface && gid.is(it.ip))
+    };
+    let is_ipoib = |address: &&Address| {
+        let hardware =
+            || fs::read_to_string(format!("/sys/class/net/{}/address", address.interface));
+        let native = gids.first().filter(|(gid, _)| gid.protocol == Protocol::InfiniBand);
+        native.is_some_and(|(gid, _)| hardware().is_ok_and(|hardware| is_ipoib_on(&hardware, gid)))
+    };
     Port {
         number,
         state: match raw.state {
@@ -185,7 +282,9 @@ fn port(number: u8, raw: &sys::ibv_port_attr, gids: &[sys::ibv_gid_entry]) -> Po
         mtu_bytes: mtu_bytes(raw.active_mtu),
         max_mtu_bytes: mtu_bytes(raw.max_mtu),
         megabits_per_second: megabits_per_second(raw.active_width, speed),
-        gids: gids.iter().filter(|gid| gid.port_num == number.into()).filter_map(gid).collect(),
+        foreign_gids: gids.iter().filter(is_foreign).map(|(gid, _)| gid.index).collect(),
+        ipoib: own.iter().filter(is_ipoib).map(|address| address.ip).collect(),
+        gids: gids.iter().map(|(gid, _)| *gid).collect(),
     }
 }
 

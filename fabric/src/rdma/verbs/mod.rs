@@ -21,8 +21,8 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
-pub use context::{Context, open_all};
-pub use pair::{Completions, Pair, Side};
+pub use context::{Context, cannot_open, open_all};
+pub use pair::{Completions, Pair, Side, Terms};
 pub use region::{Chip, Region};
 
 use super::problem::{Problem, memlock_bytes};

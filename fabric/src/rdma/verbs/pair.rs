@@ -11,6 +11,7 @@ use rdma_mummy_sys::{self as sys, ibv_qp_attr_mask as mask, ibv_qp_state as stat
 use super::region::OPEN_TO_PEERS;
 use super::{Context, Raw, Region, checked, destroyed, pinning};
 use crate::rdma::choose::Route;
+use crate::rdma::device::Traffic;
 use crate::rdma::problem::Problem;
 use crate::rdma::queue::{Local, Op, Request};
 use crate::rdma::wire::{NUMBER_MASK, PairId};
@@ -131,6 +132,13 @@ pub enum Side {
     Server,
 }
 
+/// What both ends of a connection have agreed on.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub read_depth: u8,
+    pub traffic: Traffic,
+}
+
 /// A queue pair. Once it is dropped, the NIC runs nothing more for it or for its peer.
 pub struct Pair {
     raw: Raw<sys::ibv_qp>,
@@ -193,12 +201,26 @@ impl Pair {
         side: Side,
         route: Route,
         peer: PairId,
-        read_depth: u8,
+        terms: Terms,
+    ) -> Result<(), Problem> {
+        let context = &self.completions.channel.context;
+        let partition = context.partition_index(route.local.port, terms.traffic.partition)?;
+        self.start(side, route, peer, terms, partition)
+            .map_err(|error| route.fails(&context.name, &error))
+    }
+
+    fn start(
+        &self,
+        side: Side,
+        route: Route,
+        peer: PairId,
+        Terms { read_depth, traffic }: Terms,
+        partition_index: u16,
     ) -> io::Result<()> {
         let Route { local, remote } = route;
         let init = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
         self.enter(state::IBV_QPS_INIT, init, |attr| {
-            attr.port_num = local.port;
+            (attr.port_num, attr.pkey_index) = (local.port, partition_index);
             attr.qp_access_flags = if side == Side::Server { OPEN_TO_PEERS } else { 0 };
         })?;
 
@@ -210,11 +232,13 @@ impl Pair {
             (attr.dest_qp_num, attr.rq_psn) = (peer.number, peer.first_packet);
             attr.max_dest_rd_atomic = if side == Side::Server { read_depth } else { 1 };
             (attr.ah_attr.port_num, attr.ah_attr.dlid) = (local.port, remote.lid);
+            attr.ah_attr.sl = traffic.service_level;
             if route.is_global() {
                 attr.ah_attr.is_global = 1;
                 attr.ah_attr.grh.dgid = sys::ibv_gid { raw: remote.gid.address.octets() };
                 attr.ah_attr.grh.sgid_index = local.gid.index;
                 attr.ah_attr.grh.hop_limit = HOP_LIMIT;
+                attr.ah_attr.grh.traffic_class = traffic.class;
             }
         })?;
 
@@ -225,6 +249,18 @@ impl Pair {
             attr.sq_psn = self.first_packet;
             attr.max_rd_atomic = if side == Side::Client { read_depth } else { 1 };
         })
+    }
+
+    /// The traffic class that the device says it gives this queue pair's packets.
+    #[cfg(test)]
+    pub fn traffic_class(&self) -> u8 {
+        // SAFETY: the queue pair is live, and the library fills in plain data.
+        unsafe {
+            let (mut attr, mut made) = mem::zeroed();
+            let fields = mask::IBV_QP_AV.0 as _;
+            checked(sys::ibv_query_qp(self.raw.get(), &mut attr, fields, &mut made)).unwrap();
+            attr.ah_attr.grh.traffic_class
+        }
     }
 
     fn enter(
