@@ -198,6 +198,28 @@ listed! {
         ProposalBinds,
         /// A planned change waits for clients to finish their writes.
         DrainBeforeChange,
+        /// A barrier takes from each session the blocks that were lent before its round.
+        BarrierTakesLeases,
+        /// A barrier waits for the writes that began before it.
+        BarrierAwaitsWrites,
+        /// At a barrier, a client names the blocks of its bulk loads, which the sweep then spares.
+        LoadsAreSpared,
+        /// A second barrier follows once the first has ended on every server.
+        BarrierRunsTwice,
+        /// While a sweep runs, clients reuse no block that they have freed.
+        NoReuseDuringSweep,
+        /// After a sweep, a tree's blocks are reused only once its name has been looked up again.
+        ReuseOnlyInListedTree,
+        /// A sweep's walk goes by key, and trusts a parent's hints only while they leave no gap.
+        WalkByKey,
+        /// A sweep frees a block only if it has not been lent again.
+        ReapOnlyOlderBlocks,
+        /// A sweep holds a node's lock while the server erases and frees it.
+        ReapUnderLock,
+        /// A node is frozen before its copy is linked.
+        FreezeBeforeMove,
+        /// The copy of a leaf gets a low fence of its own, since the old one is freed with the leaf.
+        FenceMovesWithLeaf,
     }
 }
 
@@ -332,6 +354,22 @@ listed! {
         LeasesRecalled,
         /// A client stopped waiting for others to answer its recall.
         RecallGivenUp,
+        /// A sweep freed leaked blocks while other clients were connected.
+        LeakReaped,
+        /// A barrier had to wait for a write.
+        BarrierWaited,
+        /// A round of upkeep lost a session, or was ended by another.
+        RoundCutShort,
+        /// A record was moved.
+        RecordMoved,
+        /// A leaf was moved.
+        LeafMoved,
+        /// An inner node was moved.
+        InnerMoved,
+        /// A server withheld part of its heap for a compaction.
+        HeapCompacted,
+        /// A client learnt that a node had been drained.
+        NodeRetired,
         /// A mirror became the primary.
         MirrorPromoted,
         /// A server that had restarted became the primary.

@@ -22,7 +22,7 @@ pub enum Refusal {
     DuplicateNode,
     /// The catalog lists as many pools as it can.
     TooManyPools,
-    /// A sweep cannot begin while other clients are connected.
+    /// Other clients are in the way of upkeep: they are running some, or hold it up.
     Busy,
     /// A sweep freed nothing, because damage hides which blocks a tree holds.
     DamagedTree,
@@ -35,4 +35,6 @@ pub enum Refusal {
     NoMirror,
     /// The tree has format 1, which has no transactions or expiry times.
     OlderFormat,
+    /// A node cannot be retired: it is node 0, or holds what cannot be moved, or is not gone.
+    NodeNeeded,
 }

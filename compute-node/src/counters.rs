@@ -5,8 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use farleaf_fabric::fork::thread_number;
 
+use crate::latencies::Histogram;
+
 macro_rules! counters {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+    ($(#[doc = $doc:literal] $name:ident,)*) => {
         /// Totals since the client connected, over all its threads and trees.
         ///
         /// ```
@@ -21,7 +23,7 @@ macro_rules! counters {
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
         #[non_exhaustive]
         pub struct Counters {
-            $($(#[$doc])* pub $name: u64,)*
+            $(#[doc = $doc] pub $name: u64,)*
             /// The bytes that the index cache holds now.
             pub cache_bytes: u64,
         }
@@ -31,10 +33,23 @@ macro_rules! counters {
         #[repr(align(128))]
         pub(crate) struct Tally {
             $(pub $name: Count,)*
-            work_begun: Count,
-            work_ended: Count,
+            /// Writes on the ready port, each of which ends on the thread that began it.
+            writes: Work,
+            /// Other work that a closing client waits for.
+            pub work: Work,
+            /// What a barrier waits for, in two generations.
+            pub holds: [Work; 2],
             /// The bytes read and written when [`has_moved`](Self::has_moved) last said yes.
             moved_mark: Count,
+            /// By [`Call`](crate::latencies::Call).
+            pub latencies: [Histogram; 2],
+        }
+
+        impl Counters {
+            /// The name, the meaning and the value of each total.
+            pub(crate) fn described(&self) -> Vec<(&'static str, &'static str, u64)> {
+                vec![$((stringify!($name), $doc, self.$name),)*]
+            }
         }
 
         impl Tallies {
@@ -91,6 +106,35 @@ impl Count {
     pub fn add(&self, amount: usize) {
         self.0.store(self.0.load(Relaxed) + amount as u64, Relaxed);
     }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// How much work one thread has begun, and how much it has ended.
+#[derive(Default)]
+pub(crate) struct Work {
+    begun: Count,
+    ended: Count,
+}
+
+impl Work {
+    #[inline(always)]
+    pub fn begin(&self) {
+        self.begun.add(1);
+    }
+
+    #[inline(always)]
+    pub fn end(&self) {
+        self.ended.0.store(self.ended.0.load(Relaxed) + 1, Release);
+    }
+
+    /// Whether any has begun and not ended. Ends are read first, so none lacks its beginning.
+    fn is_under_way<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> bool {
+        let ended: u64 = all.clone().map(|work| work.ended.0.load(Acquire)).sum();
+        all.map(|work| work.begun.0.load(Acquire)).sum::<u64>() > ended
+    }
 }
 
 impl Tally {
@@ -105,15 +149,15 @@ impl Tally {
         has_moved
     }
 
-    /// Notes work that a closing client waits for. It may end on another thread.
+    /// Notes a write on the ready port, which a closing client and a barrier wait for.
     #[inline(always)]
     pub fn begin_work(&self) {
-        self.work_begun.add(1);
+        self.writes.begin();
     }
 
     #[inline(always)]
     pub fn end_work(&self) {
-        self.work_ended.0.store(self.work_ended.0.load(Relaxed) + 1, Release);
+        self.writes.end();
     }
 }
 
@@ -140,9 +184,26 @@ impl Tallies {
         }
     }
 
-    /// Whether any work has begun and not ended. Ends are read first, so none lacks its beginning.
+    pub fn all(&self) -> impl Iterator<Item = &Tally> + Clone {
+        self.0.iter().map(|(_, tally)| tally)
+    }
+
+    /// Whether any work has begun and not ended.
     pub fn is_at_work(&self) -> bool {
-        let ended: u64 = self.0.iter().map(|(_, tally)| tally.work_ended.0.load(Acquire)).sum();
-        self.0.iter().map(|(_, tally)| tally.work_begun.0.load(Acquire)).sum::<u64>() > ended
+        Work::is_under_way(self.all().flat_map(|tally| [&tally.writes, &tally.work]))
+    }
+
+    pub fn is_holding(&self, side: usize) -> bool {
+        Work::is_under_way(self.all().map(|tally| &tally.holds[side]))
+    }
+
+    /// The first thread, from the one with this number on, that is not seen between two writes
+    /// on the ready port.
+    pub fn next_writing(&self, thread: usize) -> Option<usize> {
+        let is_writing = |tally: &Tally| {
+            // A busy thread is between two writes for only a part of the time.
+            (0..64).all(|_| Work::is_under_way([&tally.writes].into_iter()))
+        };
+        self.0.iter().find(|(number, tally)| *number >= thread && is_writing(tally)).map(|it| it.0)
     }
 }

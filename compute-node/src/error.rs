@@ -94,13 +94,15 @@ pub enum Error {
     },
     /// No server has room. The tree is whole, and reads and deletes still work.
     #[error(
-        "the pool is full: no server has room for a block of {bytes} bytes; \
-         delete entries, run `farleaf gc`, or add a memory server"
+        "the pool is full: no server has room for a block of {bytes} bytes ({holders}); \
+         delete entries, or add a memory server"
     )]
     #[non_exhaustive]
     PoolFull {
         /// The size of the block that was needed.
         bytes: u32,
+        /// What holds the memory.
+        holders: String,
     },
     /// The call needs memory that a server no longer has.
     #[error("data lost on node {node}: {reason}")]

@@ -33,6 +33,7 @@ mod counters;
 mod error;
 mod format;
 mod index;
+mod latencies;
 mod lock;
 mod options;
 mod sync;
@@ -49,6 +50,7 @@ pub use bytes::Bytes;
 pub use catalog::{
     CopyStatus, GcReport, MAX_TREE_NAME_BYTES, NodeStatus, ReplicationStatus, ServerStatus,
 };
+pub use catalog::{MIN_UPKEEP_RATE, MoveReport, Progress, SessionStatus, TreeSize, UpkeepOptions};
 pub use counters::Counters;
 pub use error::{Error, Result};
 pub use farleaf_common::control::FabricKind;

@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use crate::format::shape::TreeFormat;
 
-/// A client's settings. Only the simulator changes any but the first two.
+/// A client's settings. Only the simulator changes any but the first three.
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
     /// The most bytes that the index cache may hold.
     pub cache_bytes: usize,
     /// How long an operation goes on trying.
     pub timeout: Duration,
+    /// Whether it sweeps and compacts when that is due.
+    pub tends: bool,
     /// How long a writer waits for a transaction that is in its way, before it aborts it.
     pub patience: Duration,
     /// Whether nodes are tiny, with keys of at most 64 bytes. A cluster's clients must agree.
@@ -42,6 +44,7 @@ impl Default for Tuning {
         Self {
             cache_bytes: 256 << 20,
             timeout: Duration::from_secs(5),
+            tends: true,
             patience: Duration::from_millis(30),
             tiny: false,
             tree_format: TreeFormat::Mixed,

@@ -96,6 +96,7 @@ pub struct ServerBuilder {
     pub(crate) memcached: Option<String>,
     pub(crate) cluster: String,
     pub(crate) pool_file: Option<PathBuf>,
+    pub(crate) rebuild: bool,
     pub(crate) secret: Option<Vec<u8>>,
     pub(crate) secret_file: Option<PathBuf>,
     pub(crate) insecure: bool,
@@ -118,6 +119,7 @@ impl Default for ServerBuilder {
             memcached: None,
             cluster: DEFAULT_CLUSTER.into(),
             pool_file: None,
+            rebuild: false,
             secret: None,
             secret_file: None,
             insecure: false,
@@ -181,6 +183,12 @@ impl ServerBuilder {
     /// Keeps the pool in a file, which is made if it is missing, so that it outlives the server.
     pub fn pool_file(self, path: impl Into<PathBuf>) -> Self {
         Self { pool_file: Some(path.into()), ..self }
+    }
+
+    /// Opens a pool file whose tables are damaged. The server then lends nothing until a sweep has
+    /// made them anew from the trees. Its trees can be read meanwhile.
+    pub fn rebuild(self, rebuild: bool) -> Self {
+        Self { rebuild, ..self }
     }
 
     /// The secret that clients must know. It wins over [`secret_file`](Self::secret_file).

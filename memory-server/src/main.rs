@@ -56,6 +56,9 @@ struct Flags {
     /// Keep the pool in this file, so that it outlives the server. It is made if it is missing
     #[arg(long, value_name = "FILE")]
     pool: Option<PathBuf>,
+    /// Open a pool file whose tables are damaged, and lend nothing until `farleaf gc` has rebuilt them
+    #[arg(long, requires = "pool")]
+    rebuild: bool,
     /// Admit only clients that know the secret in this file
     #[arg(long, value_name = "FILE", env = "FARLEAF_SECRET_FILE")]
     secret_file: Option<PathBuf>,
@@ -161,6 +164,7 @@ impl Flags {
         to = set(to, ServerBuilder::metrics, self.metrics);
         to = set(to, ServerBuilder::device, self.device);
         to = set(to, ServerBuilder::port, self.port);
+        to = to.rebuild(self.rebuild);
         let copy = self.replication;
         to = set(to.force_primary(copy.force_primary), ServerBuilder::etcd, copy.etcd);
         to = set(to, ServerBuilder::copies, copy.copies);

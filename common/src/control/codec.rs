@@ -144,7 +144,7 @@ record!(Incarnation { 0 });
 record!(Lent { offset, incarnation });
 record!(Returned { offset, tag });
 record!(Order { size, count });
-record!(Notice { sessions, free_bytes, recall, leave });
+record!(Notice { sessions, free_bytes, recall, leave, season });
 record!(Grant { session, lock_count, log_offset, log_slots, roots_offset });
 record!(ServerInfo {
     node,
@@ -185,6 +185,7 @@ choice!(Request {
     14 => Renew {},
     15 => Surrender {},
     16 => SwitchOver {},
+    17 => Chore { 0: chore },
 });
 
 choice!(Reply {
@@ -198,6 +199,7 @@ choice!(Reply {
     8 => Followers { addresses: addresses, whole: whole, notes_offset: notes_offset, copies_short: copies_short },
     9 => Root { 0: value },
     10 => Promised { nanos: nanos },
+    11 => Found { 0: finding },
 });
 
 choice!(SessionState {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::group::Group;
+use super::upkeep::{Chore, Finding, Season};
 use crate::block::{Lent, Returned};
 use crate::ids::{NodeId, PoolId, SessionId};
 
@@ -19,7 +20,7 @@ pub const MAX_ORDERS: usize = 256;
 pub enum Version {
     /// What release 0.1 speaks.
     First = 1,
-    /// Adds [`Notice`], recalls, [`Request::AllocateMany`] and replication.
+    /// Adds [`Notice`], recalls, [`Request::AllocateMany`], replication and upkeep.
     Second = 2,
 }
 
@@ -157,6 +158,8 @@ pub enum Request {
     Surrender,
     /// Has a primary hand its place to a mirror. Answered at once, by [`Reply::Done`].
     SwitchOver,
+    /// A request of upkeep.
+    Chore(Chore),
 }
 
 /// A request for blocks of one size.
@@ -180,6 +183,8 @@ pub struct Notice {
     pub recall: u64,
     /// Whether the session should finish its writes and end, because its group is about to change.
     pub leave: bool,
+    /// What upkeep is under way, or due.
+    pub season: Season,
 }
 
 /// A server's answer to a [`Request`].
@@ -237,6 +242,8 @@ pub enum Reply {
         /// How long it lasts. Zero is no promise.
         nanos: u64,
     },
+    /// The answer to a [`Chore`].
+    Found(Finding),
 }
 
 /// Whether a session can still write.

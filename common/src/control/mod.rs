@@ -7,6 +7,7 @@ pub mod group;
 pub mod handshake;
 mod message;
 pub mod peer;
+pub mod upkeep;
 pub mod wire;
 
 pub use message::*;

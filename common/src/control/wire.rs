@@ -183,6 +183,7 @@ mod tests {
     use crate::block::{Lent, Returned, Tag};
     use crate::control::group::{Member, PoolSpec, Post, Role, View};
     use crate::control::peer::{Answer, CHUNK_BYTES, Call, Change, Words};
+    use crate::control::upkeep::{Chore, Extent, Finding, MAX_VISITORS_PER_MESSAGE, Season, Visitor};
     use crate::control::{MAX_BLOCKS_PER_MESSAGE, MAX_ORDERS, Order, SessionState};
     use crate::ids::{CopyId, Incarnation, NodeId, PoolId};
 
@@ -224,6 +225,8 @@ mod tests {
             Request::Renew,
             Request::Surrender,
             Request::SwitchOver,
+            Request::Chore(Chore::Begin { number: 1, is_strict: true, is_asked: false }),
+            Request::Chore(Chore::Keep(vec![Extent { offset: 8, bytes: 32 }; MAX_BLOCKS_PER_MESSAGE])),
         ];
         requests.into_iter().map(ToServer::Request).for_each(survives);
         survives(ToServer::Open { fabric: FabricKind::Rdma, payload: vec![1, 2] });
@@ -254,12 +257,18 @@ mod tests {
             },
             Reply::Root(3),
             Reply::Promised { nanos: 4 },
+            Reply::Found(Finding::Visitors(vec![
+                Visitor { host: "h".repeat(256), pid: Some(1), ..Visitor::default() };
+                MAX_VISITORS_PER_MESSAGE
+            ])),
         ];
         replies.into_iter().map(ToClient::Reply).for_each(survives);
         let grant = Grant { session, lock_count: 4, log_offset: 64, log_slots: 1, roots_offset: 0 };
         survives(ToClient::Opened { grant, payload: vec![] });
         survives(ToClient::Joined);
-        survives(ToClient::Notice(Notice { sessions: 2, free_bytes: 8, recall: 3, leave: true }));
+        let season = Season { number: 1, floor: 2, barrier: 3, is_last: true, ..Season::default() };
+        let notice = Notice { sessions: 2, free_bytes: 8, recall: 3, leave: true, season };
+        survives(ToClient::Notice(notice));
         let info = ServerInfo {
             node: NodeId(1),
             cluster: "c".into(),

@@ -119,7 +119,7 @@ impl AsyncClient {
     pub fn fabrics(&self) -> Vec<FabricKind> {
         let mut kinds = Vec::new();
         let regions = self.0.here().into_iter().flat_map(|catalog| catalog.cluster.all_regions());
-        for session in regions.filter_map(|region| region.session()) {
+        for session in regions.filter(|it| !it.is_retired()).filter_map(|it| it.session()) {
             if !kinds.contains(&session.kind) {
                 kinds.push(session.kind);
             }

@@ -15,6 +15,7 @@ use crate::cluster::op::{Cancel, Fault, Op};
 use crate::format::keys::KeyRange;
 use crate::index::Index;
 use crate::index::write::{Change, Outcome};
+use crate::latencies::Call;
 use crate::{Bytes, CheckReport, Error, Result};
 
 /// A [`Tree`] with async methods. [`AsyncClient`](crate::AsyncClient) has an example, and says
@@ -53,7 +54,7 @@ impl AsyncTree {
             return Ok(value);
         }
         index.shape.admit(key, &[])?;
-        let mut op = Op::new(&index.cluster);
+        let (mut op, _timer) = (Op::new(&index.cluster), Bound::new(index.time(Call::Get)));
         if let Some(value) = Bound::new(index.try_get(key, spare)).await.ok_or(Error::Forked)? {
             return Ok(value);
         }

@@ -50,6 +50,13 @@ impl ClientBuilder {
         self
     }
 
+    /// Whether this client takes its turn at sweeping and compacting in the background, when a server
+    /// says that it is due or when the pools seem full. It does by default. Some client should.
+    pub fn routine_upkeep(mut self, takes_part: bool) -> Self {
+        self.tuning.tends = takes_part;
+        self
+    }
+
     /// The file that holds the cluster's secret.
     pub fn secret_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.net.secret_file = Some(path.into());

@@ -114,7 +114,8 @@ impl Client {
         block_on(self.0.switch_over(node))
     }
 
-    /// Frees the blocks that crashed clients leaked.
+    /// Frees the blocks that crashed clients leaked, with the cluster to itself. As a rule
+    /// [`sweep`](Self::sweep) is better, but servers of release 0.1 have only this.
     ///
     /// It is refused while any other client is attached to any server. It ends this client's own
     /// sessions first, which fails any write that its other threads have in flight.

@@ -17,6 +17,7 @@ mod salvage;
 mod scan;
 mod transaction;
 mod tree;
+mod upkeep;
 
 pub use async_client::AsyncClient;
 pub use async_scan::{AsyncKeys, AsyncScan};

@@ -11,17 +11,25 @@ use futures_util::future::{BoxFuture, join_all};
 use super::Catalog;
 use super::copies::PRIMARY_PATIENCE;
 use super::discover::{Answer, ask, two_claims, two_clusters};
+use crate::cluster::blocks::Placement;
 use crate::cluster::close::Busy;
 use crate::cluster::op::Op;
-use crate::cluster::region::{Member, Region, connect_error};
+use crate::cluster::region::{Fate, Member, Region, connect_error};
 use crate::cluster::session::{Root, Session, unavailable};
 use crate::cluster::{CATALOG_REGION, Directory};
 use crate::format::keys::KeyRange;
+use crate::index::ledger::surely;
 use crate::index::scan::Cursor;
 use crate::index::write::{Change, Outcome};
 use crate::{Error, Refusal, Result};
 
 const REGION_PREFIX: u8 = b'r';
+/// What a retired region has for an address. A client of release 0.1 takes its server to be down.
+const FATES: [(Fate, &str); 2] = [(Fate::Drained, "drained"), (Fate::Forgotten, "forgotten")];
+
+fn fate_of(member: &Member) -> Option<Fate> {
+    FATES.into_iter().find(|(_, word)| *word == member.address).map(|(fate, _)| fate)
+}
 
 fn region_key(id: RegionId) -> [u8; 3] {
     let [high, low] = id.0.to_be_bytes();
@@ -54,6 +62,7 @@ impl Directory for Catalog {
             for entry in listed {
                 let (id, mut member) =
                     entry.ok_or_else(|| Error::corrupt("the catalog lists a region wrongly"))?;
+                let fate = fate_of(&member);
                 member.address = answered.get(&member.pool).cloned().unwrap_or(member.address);
                 match self.cluster.region(id) {
                     Some(region) => *region.address.lock() = member.address,
@@ -69,13 +78,34 @@ impl Directory for Catalog {
                     // The one before it was added during the scan. The next scan finds both.
                     None => break,
                 }
+                self.cluster.region(id).zip(fate).inspect(|(region, fate)| region.retire(*fate));
             }
             Ok(())
         })
     }
+
+    fn make_room<'a>(
+        &'a self,
+        op: &'a Op,
+        wanted: (u32, Placement),
+        may_wait: bool,
+    ) -> BoxFuture<'a, Result<(), String>> {
+        Box::pin(self.relieve(op, wanted, may_wait))
+    }
 }
 
 impl Catalog {
+    /// Tells every client, now and later, that a region has left.
+    pub(super) async fn list_as_retired(&self, region: &Region, fate: Fate) -> Result<()> {
+        let word = FATES.into_iter().find(|(it, _)| *it == fate).map_or("", |(_, word)| word);
+        let value = [&region.node.0.to_le_bytes()[..], &region.pool.0.to_le_bytes(), word.as_bytes()];
+        let (key, value) = (region_key(region.id), value.concat());
+        let put = || async {
+            self.index.write(&mut Op::new(&self.cluster), &key, Change::put(&value)).await
+        };
+        surely(&self.cluster, put).await.map(|_| region.retire(fate))
+    }
+
     /// Asks the servers that are new or were down who they are, and takes them in.
     pub(super) async fn refresh(&self) -> Result<()> {
         let mut addresses = self.cluster.host.discover().await.unwrap_or_default();
@@ -183,10 +213,11 @@ impl Catalog {
         }
         // Clients that were not told of this server find it by the address in the catalog.
         let key = region_key(self.region_of(server).map_or(CATALOG_REGION, |region| region.id));
-        if self.index.get(&key).await?.is_none_or(|listed| listed != encode(server)) {
-            crate::index::shrug(
-                self.index.write(&mut op, &key, Change::put(&encode(server))).await,
-            );
+        let (listed, new) = (self.index.get(&key).await?, encode(server));
+        let member = listed.as_ref().and_then(|listed| decode(&key, listed));
+        if listed.as_deref() != Some(&new) && member.is_none_or(|it| fate_of(&it.1).is_none()) {
+            let change = Change::swap(listed.as_deref(), Some(&new));
+            crate::index::shrug(self.index.write(&mut op, &key, change).await);
         }
         Ok(())
     }

@@ -1,14 +1,21 @@
 //! The catalog: a tree of its own, wholly on node 0, that lists the regions and the named trees.
 //!
 //! ```text
-//! "r" region (2, big-endian)  ->  node id (2) | pool id (8) | host:port
+//! "r" region (2, big-endian)  ->  node id (2) | pool id (8) | host:port, or how it was retired
 //! "t" name                    ->  format (1) | slot width (1) | salt (8) | anchor (16)
 //! ```
 
+mod census;
+mod collect;
 mod copies;
 mod decisions;
 mod discover;
+mod job;
 mod members;
+mod moves;
+mod retire;
+mod round;
+mod routine;
 mod status;
 mod sweep;
 mod trees;
@@ -32,6 +39,11 @@ use crate::format::shape::{Shape, TreeFormat};
 use crate::index::build::Builder;
 use crate::index::ledger::Ledger;
 use crate::index::{Descriptor, Index};
+pub use census::{SessionStatus, TreeSize};
+pub(crate) use job::Job;
+pub use job::{MIN_UPKEEP_RATE, Progress, UpkeepOptions};
+pub use moves::MoveReport;
+use routine::Routine;
 pub use copies::{CopyStatus, ReplicationStatus};
 pub use status::{NodeStatus, ServerStatus};
 pub use sweep::GcReport;
@@ -48,8 +60,12 @@ pub(crate) struct Catalog {
     answered: Mutex<BTreeMap<PoolId, String>>,
     /// The trees that this client has open.
     open: Mutex<Vec<Weak<Index>>>,
-    /// How many sweeps this client is running. Upkeep opens no session meanwhile.
+    /// How many sweeps this client is running alone. Upkeep opens no session meanwhile.
     sweeps: AtomicUsize,
+    /// The job whose round it is running.
+    job: Mutex<Option<Arc<Job>>>,
+    routine: Mutex<Routine>,
+    this: Weak<Self>,
 }
 
 impl Catalog {
@@ -69,7 +85,7 @@ impl Catalog {
         let shape = Shape::new(TreeFormat::Slotted, salt, SLOT_BYTES, cluster.tuning.tiny)?;
         let mut op = Op::new(cluster);
         let anchor = retry!(cluster, op, Self::find_or_make_anchor(cluster, shape).await)?;
-        let catalog = Arc::new(Self {
+        let catalog = Arc::new_cyclic(|this| Self {
             cluster: cluster.clone(),
             ledger: Ledger::new(cluster.clone()),
             index: Index::new(
@@ -80,6 +96,9 @@ impl Catalog {
             answered: Mutex::default(),
             open: Mutex::default(),
             sweeps: AtomicUsize::new(0),
+            job: Mutex::default(),
+            routine: Mutex::new(Routine::new(cluster.host.now())),
+            this: this.clone(),
         });
         cluster.directory.get_or_init(|| Arc::downgrade(&catalog) as Weak<Self>);
         catalog.ledger.registrar.get_or_init(|| Arc::downgrade(&catalog) as Weak<Self>);

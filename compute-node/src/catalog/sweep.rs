@@ -1,4 +1,4 @@
-//! The sweep that frees the blocks which crashed clients left behind.
+//! The sweep that runs alone, which is the only one that servers of release 0.1 have.
 //!
 //! It has the only session on every server, marks what the trees hold, and frees the rest. It
 //! works through sessions of its own, so that this client's other threads are shut out too.
@@ -130,6 +130,7 @@ impl Catalog {
 
     async fn sweep(&self, cancel: &Cancel) -> Result<GcReport> {
         self.sweeps.fetch_add(1, SeqCst);
+        self.job.lock().iter().for_each(|job| job.must_yield.store(true, SeqCst));
         let op = Op::new(&self.cluster);
         let report = loop {
             self.cluster.leave().await;
@@ -204,7 +205,7 @@ impl Catalog {
             region.copies.lock().clone_from(&known.copies.lock());
         }
 
-        let others: Vec<_> = cluster.all_regions().skip(1).map(|region| region.id).collect();
+        let others: Vec<_> = cluster.all_regions().skip(1).filter(|it| !it.is_retired()).map(|region| region.id).collect();
         let begun = join_all(others.iter().map(|&id| begin(cluster, id))).await;
         for (id, begun) in others.into_iter().zip(begun) {
             match begun {

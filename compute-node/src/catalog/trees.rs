@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, Weak};
 
+use farleaf_common::control::upkeep::Chore;
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_fabric::log;
 
 use super::Catalog;
 use super::decisions::DECISIONS;
+use crate::cluster::CATALOG_REGION;
 use crate::cluster::close::Busy;
 use crate::cluster::op::{Cancel, Op};
 use crate::format::keys::KeyRange;
@@ -87,8 +89,20 @@ impl Catalog {
         name: &str,
         cancel: &Cancel,
     ) -> Result<Option<Arc<Index>>> {
+        let era = self.cluster.seasons.era();
         let listed = self.index.get_unless(&tree_key(name), cancel).await?;
-        listed.map(|listed| self.tree(name, &listed)).transpose()
+        let tree = listed.map(|listed| self.tree(name, &listed)).transpose()?;
+        Ok(tree.inspect(|tree| tree.note_listed(era)))
+    }
+
+    /// Whether `tree` still has its name.
+    pub(super) async fn is_listed(&self, tree: &Index) -> Result<bool> {
+        let Some(key) = tree.name.as_deref().map(tree_key) else { return Ok(true) };
+        let era = self.cluster.seasons.era();
+        let listed = self.index.get(&key).await?;
+        let is_listed = listed.is_some_and(|listed| listed == encode(tree.descriptor()));
+        tree.note_listed(if is_listed { era } else { 0 });
+        Ok(is_listed)
     }
 
     pub async fn list_trees(&self, cancel: Cancel) -> Result<Vec<String>> {
@@ -169,7 +183,7 @@ impl Catalog {
         let (key, new) = (tree_key(name), encode(builder.finish().await?));
         let mut op = Op::new(&self.cluster);
         op.pinned = Some(builder.session).filter(|_| follows(Rule::PublishInBuildingSession));
-        let mut old = None;
+        let (mut old, era) = (None, self.cluster.seasons.era());
         loop {
             match self.index.write(&mut op, &key, Change::swap(old.as_deref(), Some(&new))).await {
                 Ok(Outcome::Mismatch(found)) if replace && !op.is_late(&self.cluster) => {
@@ -196,7 +210,7 @@ impl Catalog {
         if let Some(old) = old {
             self.destroy(name, &old).await;
         }
-        self.tree(name, &new)
+        self.tree(name, &new).inspect(|tree| tree.note_listed(era))
     }
 
     /// Only the client that removes the name frees the tree.
@@ -220,7 +234,9 @@ impl Catalog {
     /// The name is gone whatever happens here, and a sweep frees whatever this cannot.
     async fn destroy(&self, name: &str, listed: &[u8]) {
         if let Err(error) = async { self.tree(name, listed)?.destroy().await }.await {
-            log!(warn, %error, "part of the dropped tree {name:?} is left for `farleaf gc`");
+            log!(warn, %error, "part of the dropped tree {name:?} is left for a sweep");
+            let zero = self.cluster.region(CATALOG_REGION).and_then(|region| region.session());
+            drop(zero.map(|session| session.chore(Chore::Abandon)));
         }
         for region in self.cluster.all_regions() {
             self.cluster.give_back(region).await;
@@ -231,11 +247,8 @@ impl Catalog {
     pub(super) async fn notice_dropped_trees(&self) {
         let open: Vec<_> = self.open.lock().iter().filter_map(Weak::upgrade).collect();
         for tree in open {
-            let Some(key) = tree.name.as_deref().map(tree_key) else {
-                continue;
-            };
-            let Some(listed) = shrug(self.index.get(&key).await) else { return };
-            if listed.is_none_or(|listed| listed != encode(tree.descriptor())) {
+            let Some(is_listed) = shrug(self.is_listed(&tree).await) else { return };
+            if !is_listed {
                 tree.mark_dropped();
             }
         }

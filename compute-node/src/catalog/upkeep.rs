@@ -35,6 +35,7 @@ async fn give_back(catalog: Weak<Catalog>) {
             if let Some(session) = region.session() {
                 session.check_control();
                 session.return_leases(&session.shelves.clear(false));
+                session.report_idle();
             } else if !region.frees.is_empty() {
                 drop(cluster.open_once(region));
             }
@@ -50,8 +51,9 @@ async fn keep_up(catalog: Weak<Catalog>) {
             continue;
         }
         let problem = catalog.refresh().await.err().map(|error| error.to_string());
+        catalog.notice_dropped_trees().await;
         match &problem {
-            None => catalog.notice_dropped_trees().await,
+            None => catalog.tend(),
             Some(_) if problem == last_problem || catalog.cluster.is_closing() => {}
             Some(error) => log!(warn, error, "cannot bring the list of servers up to date"),
         }

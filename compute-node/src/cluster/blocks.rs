@@ -80,6 +80,10 @@ impl Block {
         NodeRef { addr: self.addr, incarnation: self.lent.incarnation }
     }
 
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
     pub fn identity(&self) -> (FarAddr, Incarnation) {
         (self.addr, self.lent.incarnation)
     }
@@ -136,8 +140,8 @@ impl Drop for Block {
         match (&self.stage, self.spare) {
             (Stage::Published, _) => {}
             (Stage::Unwritten, Some(old)) => drop(self.session.call(Request::Free(vec![old]))),
-            (Stage::Unwritten, None) => self.session.shelves.put_back(self.size, self.lent),
-            (Stage::Written, _) => self.session.return_leases(&[self.lent]),
+            (Stage::Unwritten, None) if self.session.shelves.put_back(self.size, self.lent) => {}
+            (Stage::Unwritten | Stage::Written, _) => self.session.return_leases(&[self.lent]),
         }
     }
 }
@@ -164,18 +168,18 @@ impl Cluster {
         Err(Fault::Stock(size, placement))
     }
 
-    pub(super) fn candidates(
+    pub fn candidates(
         &self,
         placement: Placement,
     ) -> impl Iterator<Item = &Arc<Region>> + Clone {
         self.all_regions().filter(move |region| match placement {
             Placement::Only(id) => region.id == id,
-            Placement::Anywhere | Placement::Near(_) => true,
+            Placement::Anywhere | Placement::Near(_) => !region.is_retired(),
         })
     }
 
     /// Draws a region with a chance in proportion to its free space.
-    pub(super) fn choose(&self, placement: Placement) -> Option<&Arc<Region>> {
+    pub fn choose(&self, placement: Placement) -> Option<&Arc<Region>> {
         let mut up = self.candidates(placement).filter(|region| !region.is_down.load(Relaxed));
         let most = up.clone().filter_map(|region| region.free_bytes()).max().unwrap_or(0);
         // A full server is still drawn now and then, which is how news of room there arrives.

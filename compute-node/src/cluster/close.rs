@@ -22,7 +22,7 @@ pub(crate) struct Busy<C: Deref<Target = Cluster>>(C);
 impl<C: Deref<Target = Cluster>> Busy<C> {
     /// For new work. Once `close` has stopped waiting, it would lose its session half-way.
     pub fn unless_closing(cluster: C) -> Result<Self> {
-        cluster.tallies.mine().begin_work();
+        cluster.tallies.mine().work.begin();
         fence(SeqCst);
         Some(Self(cluster)).filter(|busy| !busy.0.is_closing()).ok_or_else(client_closed)
     }
@@ -30,7 +30,7 @@ impl<C: Deref<Target = Cluster>> Busy<C> {
 
 impl<C: Deref<Target = Cluster>> Drop for Busy<C> {
     fn drop(&mut self) {
-        self.0.tallies.mine().end_work();
+        self.0.tallies.mine().work.end();
     }
 }
 

@@ -60,7 +60,11 @@ impl Cluster {
             let refill: Refill = Box::pin(async move {
                 session.return_leases(&surplus);
                 match session.lease(&region, &orders).await {
-                    Ok(lots) => Ok(session.shelves.deliver(&orders, lots)),
+                    Ok(lots) => {
+                        let (dry, stale) = session.shelves.deliver(&orders, lots);
+                        session.return_leases(&stale);
+                        Ok(dry)
+                    }
                     Err(error) => {
                         session.shelves.deliver(&orders, Vec::new());
                         Err(error)
@@ -129,7 +133,7 @@ impl Cluster {
         }
         Err(failure.unwrap_or_else(|| {
             mark(Mark::PoolFull);
-            Error::PoolFull { bytes: size }
+            Error::PoolFull { bytes: size, holders: "no upkeep was tried".into() }
         }))
     }
 

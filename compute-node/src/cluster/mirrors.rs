@@ -347,6 +347,7 @@ impl Cluster {
             self.host.sleep(pause).await;
         }
         self.give_back_through(region, &session).await;
+        drop(session.chore(farleaf_common::control::upkeep::Chore::Leave));
         drop(session.close());
     }
 }

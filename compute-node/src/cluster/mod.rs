@@ -19,11 +19,13 @@ mod primary;
 pub(crate) mod region;
 #[cfg(all(test, feature = "shuttle"))]
 mod schedules;
+pub(crate) mod seasons;
 pub(crate) mod session;
 mod share;
 pub(crate) mod shared_reads;
 pub(crate) mod shelves;
 mod spares;
+mod void;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -39,7 +41,10 @@ use crate::counters::Tallies;
 use crate::format::kernels::prefetch;
 use crate::sync::epoch;
 use crate::tuning::Tuning;
+use blocks::Placement;
+use op::Op;
 use region::Region;
+use seasons::Seasons;
 use session::Session;
 
 /// Node 0's pool, which holds the catalog.
@@ -49,6 +54,15 @@ pub(crate) const CATALOG_REGION: RegionId = RegionId(0);
 pub(crate) trait Directory: Send + Sync {
     /// Adds the regions that have joined, and notes those that have moved.
     fn learn_regions(&self) -> BoxFuture<'_, Result<()>>;
+
+    /// Is called when no server has a block of some size. If upkeep could make room and the caller
+    /// `may_wait`, it waits a while for that. Otherwise it says what holds the memory.
+    fn make_room<'a>(
+        &'a self,
+        op: &'a Op,
+        wanted: (u32, Placement),
+        may_wait: bool,
+    ) -> BoxFuture<'a, Result<(), String>>;
 }
 
 pub(crate) struct Cluster {
@@ -59,6 +73,7 @@ pub(crate) struct Cluster {
     /// Indexed by region number.
     pub regions: boxcar::Vec<Arc<Region>>,
     pub directory: OnceLock<Weak<dyn Directory>>,
+    pub seasons: Seasons,
     /// How many puts have queued behind other threads.
     pub offers_made: AtomicU64,
     /// Whether the ready port has had a session, and so is worth trying.
@@ -81,6 +96,7 @@ impl Cluster {
             tallies: Arc::default(),
             regions: boxcar::Vec::new(),
             directory: OnceLock::new(),
+            seasons: Seasons::default(),
             offers_made: AtomicU64::new(0),
             has_ready: AtomicBool::new(false),
             bases: [const { AtomicUsize::new(0) }; 256],

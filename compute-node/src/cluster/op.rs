@@ -24,6 +24,8 @@ const LONGEST_RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const BEST_EFFORT_FAULTS: u32 = 12;
 /// How often an operation scrapes a nearly full pool for blocks before it calls the pool full.
 const MAX_SHORTAGES: u32 = 6;
+/// How often it then waits for upkeep to make room.
+const MAX_RELIEFS: u32 = 8;
 
 /// Why one attempt stopped. It had no effect, unless the error inside says otherwise.
 #[derive(Debug)]
@@ -135,6 +137,7 @@ pub(crate) struct Op {
     deadline: Duration,
     faults: u32,
     shortages: u32,
+    reliefs: u32,
     reconnects: u32,
     pub effort: Effort,
     pub cancel: Cancel,
@@ -148,6 +151,7 @@ impl Op {
         deadline: Duration::ZERO,
         faults: 0,
         shortages: 0,
+        reliefs: 0,
         reconnects: 0,
         effort: Effort::Asked,
         cancel: Cancel(None),
@@ -179,7 +183,7 @@ impl Op {
         self.faults > 2
     }
 
-    fn time_left(&self, cluster: &Cluster) -> Duration {
+    pub fn time_left(&self, cluster: &Cluster) -> Duration {
         self.deadline.saturating_sub(cluster.host.now())
     }
 
@@ -274,6 +278,13 @@ impl Op {
                 Err(Error::PoolFull { .. }) if may_scrape => {
                     (may_scrape, self.shortages) = (false, self.shortages + 1);
                     cluster.scrape(self).await;
+                }
+                Err(full @ Error::PoolFull { .. }) if self.effort > Effort::Best => {
+                    self.reliefs += 1;
+                    let Ok(directory) = cluster.directory() else { return Err(full) };
+                    let may_wait = self.reliefs <= MAX_RELIEFS;
+                    let made = directory.make_room(self, (bytes, placement), may_wait).await;
+                    made.map_err(|holders| Error::PoolFull { bytes, holders })?;
                 }
                 Err(error) => self.outwait(cluster, error).await?,
             }

@@ -1,11 +1,13 @@
 //! A region, and how a session with its server is opened: once, however many threads ask.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use farleaf_common::control::ServerInfo;
+use farleaf_common::control::upkeep::Chore;
+use farleaf_common::probe::{Mark, mark};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, PoolId, RegionId};
 use farleaf_fabric::sync::Mutex;
 use farleaf_fabric::{BoxFuture, ConnectError, log};
@@ -16,7 +18,7 @@ use super::close::client_closed;
 use super::frees::Frees;
 use super::op::{Effort, Op};
 use super::session::{Session, unavailable};
-use super::{CATALOG_REGION, Cluster};
+use super::{CATALOG_REGION, Cluster, void};
 use crate::sync::{Published, epoch};
 use crate::{Error, Result};
 
@@ -34,6 +36,15 @@ pub(crate) struct Member {
     pub address: String,
 }
 
+/// How a region has left the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// No tree has a part there.
+    Drained,
+    /// What it held is lost.
+    Forgotten,
+}
+
 pub(crate) struct Region {
     pub id: RegionId,
     pub node: NodeId,
@@ -45,6 +56,7 @@ pub(crate) struct Region {
     pub is_down: AtomicBool,
     pub frees: Frees,
     free_bytes: AtomicU64,
+    fate: OnceLock<Fate>,
     /// When its server was last found to have another pool.
     found_lost: Mutex<Option<Duration>>,
     session: Published<Arc<Session>>,
@@ -62,6 +74,7 @@ impl Region {
             is_down: AtomicBool::new(false),
             frees: Frees::default(),
             free_bytes: AtomicU64::new(u64::MAX),
+            fate: OnceLock::new(),
             found_lost: Mutex::default(),
             session: Published::empty(),
             opening: Mutex::default(),
@@ -108,7 +121,28 @@ impl Region {
         self.free_bytes.store(free.min(MAX_POOL_BYTES), Relaxed);
     }
 
+    pub fn fate(&self) -> Option<Fate> {
+        self.fate.get().copied()
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.fate().is_some()
+    }
+
+    /// Stops using its server.
+    pub fn retire(&self, fate: Fate) {
+        if self.fate.set(fate).is_ok() {
+            mark(Mark::NodeRetired);
+            *self.found_lost.lock() = None;
+            drop(self.session().map(|session| session.close()));
+        }
+    }
+
     fn lost(&self) -> Error {
+        if self.fate() == Some(Fate::Forgotten) {
+            let reason = "it has been forgotten; drop the trees that used it and restore them from dumps";
+            return Error::DataLost { node: self.node.0, reason: reason.into() };
+        }
         let cure = if self.id == CATALOG_REGION {
             "the catalog of trees went with it; restart every server empty and restore from dumps"
         } else {
@@ -193,6 +227,7 @@ impl Cluster {
         }
         self.give_back(region).await;
         if let Some(session) = region.session() {
+            drop(session.chore(Chore::Leave));
             session.close().await;
         }
     }
@@ -204,7 +239,12 @@ impl Cluster {
         }
         wanted()?;
         let unless_lost = |error| if self.is_superseded(region) { region.lost() } else { error };
-        let (connection, mirrors) = self.dial(region).await.map_err(unless_lost)?;
+        let dialled = if region.is_retired() { Err(region.lost()) } else { self.dial(region).await };
+        let (connection, mirrors) = match region.fate() {
+            None => dialled.map_err(unless_lost)?,
+            Some(Fate::Drained) => (void::connection(region), None),
+            Some(Fate::Forgotten) => return Err(region.lost()),
+        };
         if let Err(error) = wanted() {
             connection.control.close().await;
             return Err(unless_lost(error));
@@ -218,13 +258,14 @@ impl Cluster {
             self.bases[usize::from(region.id.0 as u8)].store(fabric.base_address(), Relaxed);
         }
         region.session.set(Some(session.clone()));
+        session.introduce();
         self.heed_notices(region, &session);
         self.keep_leases(&session);
         Ok(())
     }
 
-    /// Whether another pool has since joined under this region's node id.
+    /// Whether it has been retired, or another pool has since joined under its node id.
     pub fn is_superseded(&self, region: &Region) -> bool {
-        self.all_regions().any(|later| later.id > region.id && later.node == region.node)
+        region.is_retired() || self.all_regions().any(|later| later.id > region.id && later.node == region.node)
     }
 }

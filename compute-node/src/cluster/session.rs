@@ -1,9 +1,10 @@
 //! A session with one server: its control calls, and all that ends with it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
+use farleaf_common::control::upkeep::Season;
 use farleaf_common::control::{FabricKind, Grant, Notice, Reply, Request, SessionState, Version};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, RegionId, SessionId};
 use farleaf_common::probe::{Mark, mark};
@@ -43,6 +44,8 @@ pub(crate) struct Session {
     pub shared_reads: SharedReads,
     pub(super) spares: Spares,
     pub(super) share: Share,
+    pub(super) season: Mutex<Season>,
+    pub(super) reported_idle: AtomicU64,
     version: Version,
     control: Box<dyn Control>,
     open: AtomicBool,
@@ -83,6 +86,8 @@ impl Session {
                 format!("{} granted a session that makes no sense: {grant:?}", server.node);
             return Err(Error::protocol(reason));
         }
+        let spares = Spares::default();
+        spares.set_open(version == Version::First);
         Ok(Self {
             region,
             node: server.node,
@@ -94,7 +99,9 @@ impl Session {
             log: Log::new(&grant),
             shelves: Shelves::default(),
             shared_reads: SharedReads::default(),
-            spares: Spares::default(),
+            spares,
+            season: Mutex::default(),
+            reported_idle: AtomicU64::new(0),
             share: Share::new(&server),
             version,
             grant,

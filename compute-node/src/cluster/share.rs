@@ -80,6 +80,10 @@ impl Cluster {
                 cluster.retire(&region, session).await;
                 return None;
             }
+            cluster.heed_season(&region, &session, notice.season);
+            if notice.free_bytes == 0 || last.free_bytes == 0 {
+                region.set_free_bytes(notice.free_bytes);
+            }
             session.share.update(|basis| *basis = (notice.free_bytes, notice.sessions));
             if std::mem::replace(&mut last, notice).recall == notice.recall {
                 session.return_leases(&session.shelves.trim(session.allowance()));

@@ -1,7 +1,7 @@
 //! The blocks of records that this client has just replaced, which serve its next puts.
 //!
-//! They belong to the session that committed the replacement. No sweep can have come between that
-//! commit and a WRITE through the same session, so the block is still this client's.
+//! They belong to the session that committed the replacement. It keeps none while a sweep runs,
+//! or before its server has said whether one does, so a block that it has is still this client's.
 
 use std::collections::VecDeque;
 
@@ -46,11 +46,20 @@ struct Kept {
     blocks: VecDeque<Spare>,
     bytes: u64,
     used_lately: bool,
+    is_open: bool,
 }
 
 impl Spares {
     fn mine(&self) -> &Mutex<Kept> {
         &self.0[thread_number() % LISTS].0
+    }
+
+    pub(super) fn set_open(&self, is_open: bool) {
+        self.0.iter().for_each(|list| list.0.lock().is_open = is_open);
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.0.iter().map(|list| list.0.lock().bytes).sum()
     }
 
     pub(super) fn take(&self, size: u32) -> Option<Spare> {
@@ -68,7 +77,7 @@ impl Spares {
             let mut kept = self.mine().lock();
             kept.bytes += new.map_or(0, |new| u64::from(new.size));
             kept.blocks.extend(new.take());
-            let is_over = kept.blocks.len() > MAX_BLOCKS || kept.bytes > allowance / LISTS as u64;
+            let is_over = !kept.is_open || kept.blocks.len() > MAX_BLOCKS || kept.bytes > allowance / LISTS as u64;
             let Some(oldest) = is_over.then(|| kept.blocks.pop_front()).flatten() else { return };
             kept.bytes -= u64::from(oldest.size);
             drop(kept);

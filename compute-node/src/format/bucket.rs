@@ -368,6 +368,15 @@ pub(super) fn start(shape: &Shape, leaf: &mut [u8], index: usize, stamp: u32, se
     bytes[SEAL_AT..BUCKET_HEADER_BYTES].copy_from_slice(&seal.0.to_le_bytes()[..6]);
 }
 
+/// Makes a valid bucket of a leaf image valid under another `seal`.
+pub(super) fn reseal(shape: &Shape, leaf: &mut [u8], index: usize, seal: Seal) {
+    let bucket = Bucket::of(shape, leaf, index);
+    let flags = (bucket.live(), bucket.has_spilled());
+    let bytes = &mut leaf[shape.bucket_span(index)];
+    bytes[SEAL_AT..BUCKET_HEADER_BYTES].copy_from_slice(&seal.0.to_le_bytes()[..6]);
+    commit(shape, leaf, index, seal, flags);
+}
+
 /// Puts `entry`, which must suit it, in a slot of a leaf image. Says whether the slot's meta byte changed.
 #[inline(always)]
 pub(super) fn fill(

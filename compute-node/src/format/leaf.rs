@@ -8,7 +8,7 @@
 use farleaf_common::probe::{Rule, follows};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::bucket::Bucket;
+use super::bucket::{self, Bucket};
 use super::entry::{Entry, Form, Size};
 use super::heap::Gap;
 use super::node::{self, NodeRef, Seal, State};
@@ -403,6 +403,24 @@ impl<'a> Leaf<'a> {
         }
         emptiest.1
     }
+}
+
+/// The image of a live `leaf` as another `node`, which has that `seal` and its own `low` fence.
+pub(crate) fn copy(leaf: Leaf<'_>, node: NodeRef, seal: Seal, low: &Fence) -> Vec<u8> {
+    let (shape, mut image) = (leaf.shape, leaf.image[..leaf.shape.leaf_bytes()].to_vec());
+    node::start(&mut image, node, node::link(leaf.image));
+    (0..shape.buckets).for_each(|index| bucket::reseal(shape, &mut image, index, seal));
+    finish_header(shape, &mut image, low, &leaf.high());
+    image
+}
+
+/// The header of a live `leaf` with another `link`, and the same `high` fence in another record.
+pub(crate) fn relinked_header(leaf: Leaf<'_>, link: NodeRef, high: &Fence) -> Vec<u8> {
+    let mut image = leaf.image[..leaf.shape.leaf_bytes()].to_vec();
+    image[node::LINK_AT..LOW_AT].copy_from_slice(&link.to_bytes());
+    finish_header(leaf.shape, &mut image, &leaf.low(), high);
+    image.truncate(LEAF_HEADER_BYTES);
+    image
 }
 
 /// Sets the fences and the state of a leaf whose image is otherwise complete.

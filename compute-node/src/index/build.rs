@@ -55,7 +55,8 @@ impl Value {
 pub(crate) struct Builder {
     /// Makes records and takes blocks. It has no anchor yet.
     index: Arc<Index>,
-    /// No sweep can run while this session with node 0 lasts, so the tree is published through it.
+    /// While this session with node 0 lasts, a sweep hears of its blocks or does not run. So the tree
+    /// is published through it.
     pub session: SessionId,
     /// By level.
     open: Vec<Open>,
@@ -92,9 +93,11 @@ impl Builder {
     ) -> Result<Self> {
         let busy = Busy::unless_closing(cluster.clone())?;
         let descriptor = Descriptor { shape, slot_bytes, anchor: NodeRef::default() };
-        let index = Arc::new(Index::new(cluster.clone(), name, descriptor));
+        let mut index = Index::new(cluster.clone(), name, descriptor);
+        index.load = Some(cluster.begin_load());
+        let index = Arc::new(index);
         let session = stocked!(index, index.port().session(CATALOG_REGION))?.id();
-        let block = stocked!(index, index.new_leaf_block(false))?;
+        let block = stocked!(index, index.first_leaf_block(false))?;
         Ok(Self {
             index,
             session,
@@ -180,7 +183,7 @@ impl Builder {
     /// Nothing names the first leaf until it is closed, so its kind can wait for its entries.
     async fn suit_first_leaf(&mut self) -> Result<()> {
         if self.open.len() == 1 && !self.leaf_shape().is_packed() && self.wants_packing(0) {
-            self.open[0].block = stocked!(self.index, self.index.new_leaf_block(true))?;
+            self.open[0].block = stocked!(self.index, self.index.first_leaf_block(true))?;
         }
         Ok(())
     }
@@ -258,7 +261,8 @@ impl Builder {
             let new_block = async || stocked!(index, index.new_inner_block());
             if self.open.len() == usize::from(level) {
                 let hints = vec![(Bytes::default(), left)];
-                self.open.push(Open { block: new_block().await?, low: Bytes::default(), hints });
+                let block = stocked!(index, index.first_inner_block())?;
+                self.open.push(Open { block, low: Bytes::default(), hints });
             }
             let parent = &mut self.open[usize::from(level)];
             if parent.has_room(&index.shape, &separator) {
@@ -321,7 +325,7 @@ impl Builder {
             }
         }
         let (index, height) = (self.index.clone(), self.open.len() as u8);
-        let block = stocked!(index, index.new_inner_block())?;
+        let block = stocked!(index, index.first_inner_block())?;
         let hints = vec![(Bytes::default(), self.open[self.open.len() - 1].block.node())];
         let anchor = block.node();
         self.open.push(Open { block, low: Bytes::default(), hints });

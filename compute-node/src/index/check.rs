@@ -86,6 +86,9 @@ struct Checker<'a, V> {
     /// Damaged records name no other block, so these two are kept apart from the problems.
     losses: Vec<(RecordRef, Loss)>,
     damaged_fences: Vec<Bytes>,
+    /// The blocks that have been met since the last audit, with their sizes.
+    unaudited: Vec<(FarAddr, u32)>,
+    unlent: Vec<FarAddr>,
 }
 
 impl Index {
@@ -105,7 +108,7 @@ impl Index {
         compares_copies: bool,
         visit: impl FnMut(FarAddr) + Send,
     ) -> Result<CheckReport> {
-        let (report, hinted_below, losses, damaged_fences) = Default::default();
+        let (report, hinted_below, losses, damaged_fences, unaudited, unlent) = Default::default();
         let mut checker = Checker {
             index: self,
             report,
@@ -115,6 +118,8 @@ impl Index {
             hinted_below,
             losses,
             damaged_fences,
+            unaudited,
+            unlent,
         };
         match checker.check_levels().await {
             Err(error @ (Error::Corrupt { .. } | Error::DataLost { .. })) => {
@@ -128,7 +133,10 @@ impl Index {
         let fences = checker.damaged_fences.iter().map(|key| {
             format!("the fence {key:?} between two leaves is damaged; it is no entry, and a dump and a restore mend it")
         });
-        let damage = report.damaged.iter().map(Loss::to_string).chain(fences);
+        let unlent = checker.unlent.iter().map(|addr| {
+            format!("the block at {addr:?} is in the tree but is not lent, and may be overwritten; stop its server, and start it with --rebuild")
+        });
+        let damage = unlent.chain(report.damaged.iter().map(Loss::to_string)).chain(fences);
         report.problems.extend(damage.take(MAX_PROBLEMS));
         // The links of a tree that is being dropped dangle.
         if !report.ok()
@@ -230,6 +238,7 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
         let anchor = retry!(cluster, op, index.read_anchor(&op).await)?;
         self.report.depth = anchor.level.into();
         self.check_inner(&anchor);
+        self.audit(std::slice::from_ref(&anchor)).await?;
         self.compare_copies(std::slice::from_ref(&anchor)).await?;
         for level in (0..anchor.level).rev() {
             let mut hinted = std::mem::take(&mut self.hinted_below);
@@ -310,7 +319,22 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
         for node in run {
             self.check_node(node, faults.next().transpose()?.unwrap_or_default());
         }
+        self.audit(run).await?;
         self.compare_copies(run).await
+    }
+
+    /// Looks for blocks of the `run`, which has just been accounted for, that are not lent.
+    async fn audit(&mut self, run: &[Node]) -> Result<()> {
+        let (index, blocks) = (self.index, std::mem::take(&mut self.unaudited));
+        let mut op = Op::unless(&index.cluster, self.cancel);
+        let suspects = retry!(&index.cluster, op, index.unlent(&blocks).await)?;
+        for node in run.iter().filter(|node| suspects.iter().any(|&it| index.holds(node, it))) {
+            let mut op = Op::unless(&index.cluster, self.cancel);
+            if self.unlent.len() < MAX_PROBLEMS {
+                self.unlent.extend(retry!(&index.cluster, op, index.surely_unlent(&op, node).await)?);
+            }
+        }
+        Ok(())
     }
 
     async fn compare_copies(&mut self, run: &[Node]) -> Result<()> {
@@ -379,6 +403,7 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
 
     fn account(&mut self, addr: FarAddr, bytes: u32) {
         (self.visit)(addr);
+        self.unaudited.push((addr, bytes));
         self.report.bytes_used += u64::from(bytes);
         if let Some(region) = self.index.cluster.region(addr.region()) {
             *self.report.bytes_by_node.entry(region.node.0).or_default() += u64::from(bytes);

@@ -17,6 +17,7 @@ impl Index {
     /// Fails because a record fails its checks while its leaf is locked, when nobody can free it.
     pub(super) async fn damaged<T>(&self, guard: &Guard<impl Port>) -> Attempt<T> {
         guard.confirm().await?;
+        self.check_unswept()?;
         let reason = "a record fails its checksum; `check` names its key, which can be overwritten or deleted";
         Err(Error::corrupt(reason).into())
     }

@@ -38,7 +38,7 @@ impl Index {
         })
     }
 
-    fn check_not_dropped(&self) -> Attempt<()> {
+    pub(super) fn check_not_dropped(&self) -> Attempt<()> {
         if self.is_dropped.load(SeqCst) { Err(self.mark_dropped().into()) } else { Ok(()) }
     }
 

@@ -25,6 +25,7 @@ use crate::format::page::Page;
 use crate::format::shape::{Key, Shape, WORD};
 use crate::format::sizes::{NARROW_BUCKET_BYTES, PACKED_BUCKET_BYTES};
 use crate::sync::epoch;
+use crate::latencies::Call;
 use crate::{Bytes, Result};
 
 /// A key's value or its absence, unless the cache led to the wrong leaf or something was in the way.
@@ -328,7 +329,7 @@ impl Index {
         spare: &mut Vec<u8>,
     ) -> Result<Option<Bytes>> {
         self.shape.admit(key, &[])?;
-        let mut op = Op::unless(&self.cluster, cancel);
+        let (mut op, _timer) = (Op::unless(&self.cluster, cancel), self.time(Call::Get));
         match op.while_wanted(&self.cluster, self.try_get(key, spare)).await? {
             Some(value) => Ok(value),
             None => Box::pin(self.get_surely(&mut op, key)).await,

@@ -169,7 +169,7 @@ impl Index {
         }
         let mut hints = anchor.hints();
         hints.push(hint);
-        let mut root = self.new_inner_block()?;
+        let mut root = self.first_inner_block()?;
         root.image = anchor.draft(&hints).build(&self.shape, root.node());
         let hints = [Hint { separator: &[], child: root.node() }];
         let taller = Draft { level: anchor.level + 1, ..anchor.draft(&hints) };

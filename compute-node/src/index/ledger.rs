@@ -313,7 +313,7 @@ impl Ledger {
 }
 
 /// Repeats something that it does no harm to do twice, until its outcome is known.
-pub(super) async fn surely<T, F: Future<Output = Result<T>>>(
+pub(crate) async fn surely<T, F: Future<Output = Result<T>>>(
     cluster: &Cluster,
     attempt: impl Fn() -> F,
 ) -> Result<T> {

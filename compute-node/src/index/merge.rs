@@ -163,16 +163,7 @@ impl Index {
     async fn merge(&self, op: &Op, parent: &Node, left: &Node, right: &Node) -> Attempt<bool> {
         let [left, right] =
             [left, right].map(|node| Target::likely(node.at, node.level, &node.range));
-        // A busy node's lock is seldom free when it is tried for, but its turn comes.
-        let ((mut left_guard, left), (mut right_guard, right)) = match self
-            .lock_both(op, left, right)
-            .await?
-        {
-            Some(locked) => locked,
-            None => {
-                self.lock_both(op, right, left).await?.map(|(a, b)| (b, a)).ok_or(Fault::Again)?
-            }
-        };
+        let ((mut left_guard, left), (mut right_guard, right)) = self.lock_pair(op, (left, right)).await?;
         let image = match (&left, &right) {
             (Seen::Live(left), Seen::Live(right)) => self.merged_image(left, right),
             _ => None,
@@ -201,6 +192,18 @@ impl Index {
             self.cache.install(left.at, Inner(&image), false);
         }
         Ok(true)
+    }
+
+    /// Locks two neighbours. A busy node's lock is seldom free when it is tried for, but its turn comes.
+    pub(super) async fn lock_pair(
+        &self,
+        op: &Op,
+        (left, right): (Target<'_>, Target<'_>),
+    ) -> Attempt<(Locked<'_>, Locked<'_>)> {
+        match self.lock_both(op, left, right).await? {
+            Some(locked) => Ok(locked),
+            None => self.lock_both(op, right, left).await?.map(|(a, b)| (b, a)).ok_or(Fault::Again),
+        }
     }
 
     /// Waits for one node's lock and tries for another's. Holds both or neither.
@@ -278,7 +281,7 @@ impl Index {
         Ok(())
     }
 
-    async fn toggle_frozen(
+    pub(super) async fn toggle_frozen(
         &self,
         op: &Op,
         guard: &mut Guard<Queued<'_>>,
@@ -313,7 +316,7 @@ impl Index {
     }
 
     /// Frees a dead node's block and its low fence. Its entries are not its own any more.
-    fn free_dead(&self, node: &Node) {
+    pub(super) fn free_dead(&self, node: &Node) {
         self.cluster.free_node(node.at, self.node_bytes(node.at.addr, node.level));
         if node.level == 0
             && let Some(fence) = self.leaf_of(node).low().record()

@@ -7,6 +7,7 @@
 //! Apart from [`Index::try_get`], these futures must be run to their end.
 
 mod absorb;
+mod audit;
 pub(crate) mod build;
 pub(crate) mod check;
 mod convoy;
@@ -28,6 +29,7 @@ mod put_many;
 mod read;
 mod reap;
 mod records;
+pub(crate) mod relocate;
 mod revise;
 pub(crate) mod salvage;
 pub(crate) mod scan;
@@ -35,19 +37,26 @@ mod scan_values;
 pub(crate) mod settle;
 mod split;
 pub(crate) mod transaction;
+pub(crate) mod walk;
 pub(crate) mod write;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use farleaf_common::ids::FarAddr;
+use farleaf_common::probe::{Rule, follows};
 use farleaf_fabric::sync::Mutex;
 
 use crate::cache::Cache;
 use crate::cluster::blocks::Placement;
 use crate::cluster::port::{Port, Queued};
+use crate::cluster::op::{Attempt, Fault};
+use crate::cluster::seasons::Load;
+use crate::cluster::session::Session;
+use crate::format::record::RecordRef;
+use crate::latencies::Call;
 use crate::cluster::{CATALOG_REGION, Cluster};
 use crate::format::leaf::Leaf;
 use crate::format::node::{self, NodeRef};
@@ -83,6 +92,10 @@ pub(crate) struct Index {
     /// The anchor's level when last seen, which is one more than the root's; or 0.
     height: AtomicU8,
     is_dropped: AtomicBool,
+    /// The latest [era](crate::cluster::seasons::Seasons::era) in which the catalog has listed it.
+    listed_in: AtomicU64,
+    /// The blocks that it has taken, if it is being built.
+    load: Option<Arc<Load>>,
     /// The leaves that a delete is trying to merge, and whether another has shrunk each since.
     shrinking: Mutex<BTreeMap<FarAddr, bool>>,
     /// Where its intents are decided. A tree that is being built has none.
@@ -98,6 +111,8 @@ impl Index {
         let cache = Cache::new(cluster.caches.clone(), shape);
         let (height, is_dropped) = (AtomicU8::new(0), AtomicBool::new(false));
         Self {
+            listed_in: AtomicU64::new(if name.is_some() { 0 } else { u64::MAX }),
+            load: None,
             cluster,
             name,
             shape,
@@ -133,13 +148,46 @@ impl Index {
         Queued(&self.cluster)
     }
 
+    /// Whether it is the catalog or the decisions, which serve all trees and lie on node 0.
+    pub fn is_hidden(&self) -> bool {
+        self.name.as_ref().is_none_or(String::is_empty)
+    }
+
     fn placement(&self, wish: Placement) -> Placement {
-        // The decisions, whose tree has an empty name, serve all trees as the catalog does.
-        if self.name.as_ref().is_some_and(|name| !name.is_empty()) {
-            wish
+        if self.is_hidden() { Placement::Only(CATALOG_REGION) } else { wish }
+    }
+
+    /// Notes that a read of the catalog which began in `era` has found it.
+    pub fn note_listed(&self, era: u64) {
+        self.listed_in.fetch_max(era, Relaxed);
+    }
+
+    /// Whether no sweep can have taken it for dropped. If one has, some of its leaves may be left,
+    /// and name records that are now someone else's.
+    #[inline]
+    fn is_unswept(&self) -> bool {
+        self.listed_in.load(Relaxed) >= self.cluster.seasons.era()
+            || !follows(Rule::ReuseOnlyInListedTree)
+    }
+
+    /// Comes before damage is reported. A client looks its trees up again every second.
+    fn check_unswept(&self) -> Attempt<()> {
+        if self.is_unswept() { Ok(()) } else { self.check_not_dropped().and(Err(Fault::Again)) }
+    }
+
+    /// Frees a record that `session` has just replaced, or keeps its block for that session's puts.
+    #[inline]
+    fn recycle(&self, session: &Session, record: RecordRef) {
+        if self.is_unswept() {
+            self.cluster.recycle(session, record);
         } else {
-            Placement::Only(CATALOG_REGION)
+            self.cluster.free_record(record);
         }
+    }
+
+    /// Counts the time until what it gives is dropped.
+    pub fn time(&self, call: Call) -> Timer<'_> {
+        Timer(self, call, self.cluster.host.now())
     }
 
     /// Whether the nodes of `level` are known to have parents other than the anchor.
@@ -170,6 +218,19 @@ impl Index {
     fn count_lookup(&self, hit: bool) {
         let tally = self.cluster.tallies.mine();
         if hit { &tally.cache_hits } else { &tally.cache_misses }.add(1);
+    }
+}
+
+/// Times one call.
+pub(crate) struct Timer<'a>(&'a Index, Call, std::time::Duration);
+
+impl Drop for Timer<'_> {
+    fn drop(&mut self) {
+        let Self(index @ Index { cluster, .. }, call, began) = *self;
+        if !index.is_hidden() {
+            let time = cluster.host.now().saturating_sub(began);
+            cluster.tallies.mine().latencies[call as usize].add(time);
+        }
     }
 }
 

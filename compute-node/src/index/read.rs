@@ -151,7 +151,7 @@ impl Index {
             return Ok(Seen::Gone);
         }
         let damage = format!("the node at {:?} fails its checksums", target.at.addr);
-        guard.confirm().await.and(Err(Error::corrupt(damage).into()))
+        guard.confirm().await.and(self.check_unswept()).and(Err(Error::corrupt(damage).into()))
     }
 
     /// What `page` shows of the target, or `None` if the read was torn.

@@ -10,6 +10,7 @@ use super::lookup::PREFETCHED_BYTES;
 use super::loss::Loss;
 use super::read::Node;
 use crate::Bytes;
+use crate::cluster::CATALOG_REGION;
 use crate::cluster::blocks::{Block, Placement};
 use crate::cluster::op::Attempt;
 use crate::cluster::port::{Batches, Port};
@@ -182,7 +183,14 @@ impl Index {
     }
 
     fn new_record_block(&self, near: FarAddr, bytes: usize) -> Attempt<Block> {
-        self.cluster.take_block(bytes, self.placement(Placement::Near(near.region())))
+        self.take_block(bytes, Placement::Near(near.region()))
+    }
+
+    fn take_block(&self, bytes: usize, wish: Placement) -> Attempt<Block> {
+        match &self.load {
+            Some(load) => load.take(&self.cluster, bytes, self.placement(wish)),
+            None => self.cluster.take_block(bytes, self.placement(wish)),
+        }
     }
 
     /// The fence for a new boundary between two leaves.
@@ -201,13 +209,26 @@ impl Index {
     }
 
     pub(super) fn new_inner_block(&self) -> Attempt<Block> {
-        self.cluster.take_block(self.shape.inner_bytes, self.placement(Placement::Anywhere))
+        self.take_block(self.shape.inner_bytes, Placement::Anywhere)
+    }
+
+    /// For the anchor, or the first node of a level. Those never move, so they lie on the one node
+    /// that never leaves.
+    pub(super) fn first_inner_block(&self) -> Attempt<Block> {
+        self.take_block(self.shape.inner_bytes, Placement::Only(CATALOG_REGION))
+    }
+
+    /// As [`first_inner_block`](Self::first_inner_block), for the first leaf.
+    pub(super) fn first_leaf_block(&self, is_packed: bool) -> Attempt<Block> {
+        self.leaf_block(is_packed, Placement::Only(CATALOG_REGION))
     }
 
     pub(super) fn new_leaf_block(&self, is_packed: bool) -> Attempt<Block> {
+        self.leaf_block(is_packed, Placement::Anywhere)
+    }
+
+    fn leaf_block(&self, is_packed: bool, wish: Placement) -> Attempt<Block> {
         let shape = if is_packed { &self.packed } else { &self.shape };
-        let block =
-            self.cluster.take_block(shape.leaf_bytes(), self.placement(Placement::Anywhere));
-        Ok(block?.for_leaf(shape))
+        Ok(self.take_block(shape.leaf_bytes(), wish)?.for_leaf(shape))
     }
 }

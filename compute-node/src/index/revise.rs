@@ -171,7 +171,7 @@ impl Index {
             sequels.extend(Box::pin(self.lay_out_revised(op, &mut guard, &node, &cases)).await?);
         }
         for record in changes().filter_map(|case| case.old?.1) {
-            self.cluster.recycle(guard.session(), record);
+            self.recycle(guard.session(), record);
         }
         Ok(cases.into_iter().map(|case| case.stored).collect())
     }

@@ -21,6 +21,7 @@ use crate::format::node::{self, Route};
 use crate::format::note::Note;
 use crate::format::record::RecordRef;
 use crate::format::shape::{Key, Shape, WORD};
+use crate::latencies::Call;
 use crate::sync::epoch;
 use crate::{Bytes, Error, Result};
 
@@ -158,7 +159,7 @@ impl Index {
         let mut may_reap = change.note.expiry().is_some();
         self.shape.admit(key, change.value.unwrap_or_default())?;
         let _busy = Busy::unless_closing(&*self.cluster)?;
-        let (key, mut sequels) = (self.shape.key(key), Vec::new());
+        let (key, mut sequels, _timer) = (self.shape.key(key), Vec::new(), self.time(Call::Write));
         let (mut route, mut stale, mut misses) = (self.cache.route(key.bytes), None, 0);
         let outcome = loop {
             let attempt = async {
@@ -255,7 +256,7 @@ impl Index {
                 self.cluster.free_record(record);
                 sequels.push(Sequel::Forget(record, key.bytes.into()));
             } else {
-                self.cluster.recycle(leaf.guard.session(), record);
+                self.recycle(leaf.guard.session(), record);
             }
         }
         if let (Some(value), Some(_), Ok(())) = (change.value, change.note.expiry(), &committed) {

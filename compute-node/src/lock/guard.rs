@@ -47,13 +47,16 @@ pub(crate) struct Guard<P: Port> {
     pub(super) lock: u32,
     pub(super) hold: Hold,
     pub(super) hand_overs: u8,
+    /// On the queued port, no barrier passes a guard, since new blocks are taken under one.
+    generation: u8,
 }
 
 impl<P: Port> Guard<P> {
     #[inline(always)]
     pub(super) fn new(port: P, session: P::Held, addr: FarAddr) -> Self {
         let lock = lock_of(addr.offset(), session.borrow().grant.lock_count);
-        Self { port, session, addr, lock, hold: Hold::Nothing, hand_overs: 0 }
+        let generation = if P::WAITS { port.cluster().begin_hold() } else { 0 };
+        Self { port, session, addr, lock, hold: Hold::Nothing, hand_overs: 0, generation }
     }
 
     #[inline(always)]
@@ -290,6 +293,9 @@ impl<P: Port> Drop for Guard<P> {
     fn drop(&mut self) {
         if self.hold != Hold::Nothing {
             self.abandon();
+        }
+        if P::WAITS {
+            self.port.cluster().end_hold(self.generation);
         }
     }
 }

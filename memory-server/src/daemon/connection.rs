@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::fabrics::Attached;
 use super::tenant::{Tenant, refuse};
-use super::{Daemon, group};
+use super::{Daemon, group, os};
 use crate::replica::Seat;
 
 /// How long an admitted client may take to say what it wants.
@@ -61,7 +61,7 @@ pub(super) async fn over_tcp(
         let (Attached { attachment, payload, .. }, grant) = (attached, place.grant());
         let opened = channel::send(&mut stream, &ToClient::Opened { grant, payload }).await;
         let tenant = Tenant { daemon, id: grant.session, attachment, seat: place.into_seat() };
-        tenant.run(stream, version, opened, &peer).await;
+        tenant.run(stream, (version, fabric), opened, (&peer, &peer.ip().to_string())).await;
     }
 }
 
@@ -111,7 +111,7 @@ pub(super) async fn over_unix(daemon: Arc<Daemon>, mut stream: UnixStream) {
                     opened = shm::os::send_file(&stream, &file).await.map_err(Into::into);
                 }
                 let tenant = Tenant { daemon, id: grant.session, attachment, seat: None };
-                tenant.run(stream, version, opened, &peer).await;
+                tenant.run(stream, (version, fabric), opened, (&peer, &os::host_name())).await;
             }
         }
         _ => refuse(&mut stream, ChannelError::UNEXPECTED, false).await,

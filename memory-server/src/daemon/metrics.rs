@@ -105,11 +105,17 @@ fn health(daemon: &Daemon) -> (bool, String) {
 fn render(daemon: &Daemon) -> String {
     let (info, counters) = (daemon.info(), &daemon.counters);
     let max_sessions = daemon.pool.lock().header().geometry.max_sessions;
+    let figures = daemon.pool.lock().figures();
     let tally = daemon.replica.get().map(|replica| replica.tally()).unwrap_or_default();
     let mut metrics = vec![
         ("pool_bytes", info.pool_bytes, "The size of the pool."),
         ("pool_used_bytes", info.used_bytes, "The blocks that are handed out."),
         ("pool_free_bytes", info.free_bytes, "What is left for blocks."),
+        ("pool_leased_bytes", figures.leased, "Of those handed out, what clients hold idle."),
+        ("pool_leaked_bytes", figures.leaked, "Of those handed out, an estimate of what clients have left behind since the last sweep."),
+        ("pool_unusable_bytes", figures.unusable, "Of what is left, the holes that are too short for a node."),
+        ("pool_shut", figures.is_shut.into(), "Whether it lends nothing, because it is being drained or has been."),
+        ("pool_rebuilding", figures.is_rebuilding.into(), "Whether it lends nothing until `farleaf gc` has rebuilt its tables."),
         ("sessions", info.sessions.into(), "Sessions that are not finished."),
         ("sessions_max", max_sessions.into(), "The most sessions that the pool has logs for."),
         ("sessions_opened_total", counters.sessions.get(), "Sessions opened."),

@@ -5,6 +5,7 @@
 
 use std::fs::{self, File};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{self, Path};
 use std::{io, mem, ptr};
@@ -49,6 +50,21 @@ pub(super) fn available_bytes(file: &File) -> Option<u64> {
         (libc::fstatvfs(file.as_raw_fd(), &mut system), system)
     };
     (result == 0 && system.f_blocks > 0).then(|| system.f_bavail.saturating_mul(system.f_frsize))
+}
+
+/// Has the file system set aside room for some bytes of `file`, if it is of a kind that can.
+pub(super) fn set_aside(file: &File, bytes: Range<u64>) -> io::Result<()> {
+    let (start, len) = (bytes.start as libc::off_t, (bytes.end - bytes.start) as libc::off_t);
+    // SAFETY: the call takes only integers.
+    while len > 0 && unsafe { libc::fallocate(file.as_raw_fd(), 0, start, len) } != 0 {
+        let error = io::Error::last_os_error();
+        match error.raw_os_error() {
+            Some(libc::EINTR) => {}
+            Some(libc::EOPNOTSUPP | libc::ENOSYS) => break,
+            _ => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// Whether the file at `path`, or one made there, is known to be on neither tmpfs nor hugetlbfs.

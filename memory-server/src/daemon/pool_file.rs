@@ -6,6 +6,7 @@
 use std::fmt::Display;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use farleaf_fabric::shm::os::{is_locked, try_lock};
 use super::fabrics::Plan;
 use super::{os, storage};
 use crate::error::cannot;
-use crate::pool::{BOOT_AT, Header, Lineage, Pool, SUPERBLOCK_BYTES};
+use crate::pool::{BOOT_AT, Header, Lineage, Pool, PoolError, SUPERBLOCK_BYTES};
 use crate::{Error, ServerBuilder};
 
 const SERVER_BYTE: u64 = 0;
@@ -29,6 +30,7 @@ const SERVER_BYTE: u64 = 0;
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// In place of a boot: the pool is whole in its file, and nobody has it open.
 const CLOSED: u64 = 0;
+const REBUILD: &str = "to save its trees, start the server once with --rebuild and run `farleaf gc`";
 
 pub(super) struct PoolFile {
     path: PathBuf,
@@ -57,8 +59,12 @@ impl PoolFile {
     /// Writes the pool out, and then marks it as safe to open after a reboot.
     pub fn close(&self, pool: &Pool) -> Result<(), Error> {
         let close = || {
+            let has_clients = has_clients(&self.file)?;
+            if !has_clients {
+                pool.seal_tables();
+            }
             pool.memory().sync()?;
-            if has_clients(&self.file)? {
+            if has_clients {
                 tracing::warn!(
                     "an shm client still maps the pool, so it is left open: it outlives a restart \
                      of the server, but not a reboot"
@@ -91,6 +97,10 @@ fn create(
     let file = fork::withheld(|| options.open(&draft)).map_err(failed)?;
     let build = || {
         let memory = reserve(&file, storage::pool_bytes(settings, plan)).map_err(failed)?;
+        // A disk may fail a store to a mapped page long after it was first written.
+        if os::is_on_disk(path) {
+            set_aside(&file, 0..memory.len()).map_err(failed)?;
+        }
         let pool = storage::format(memory, settings, plan)?;
         set_boot(pool.memory(), boot).and_then(|()| fs::hard_link(&draft, path)).map_err(failed)?;
         Ok(pool)
@@ -125,6 +135,13 @@ fn reserve(file: &File, bytes: u64) -> io::Result<Memory> {
     })
 }
 
+/// A load from a hole in a file would be a SIGBUS if its file system had no room by then.
+fn set_aside(file: &File, bytes: Range<u64>) -> io::Result<()> {
+    os::set_aside(file, bytes).map_err(|error| {
+        io::Error::other(format!("its file system has no room for all of it ({error}); make room"))
+    })
+}
+
 /// On hugetlbfs a file is a whole number of hugepages, which is its block size.
 fn file_bytes(file: &File, bytes: u64) -> io::Result<u64> {
     Ok(bytes.next_multiple_of(file.metadata()?.blksize().max(1)))
@@ -155,7 +172,9 @@ fn reopen(
     let header = Header::decode(&superblock, metadata.len())?;
     check_settings(&file, &header, settings, plan)?;
     let lineage = Lineage::of(&superblock);
-    if lineage != Lineage::Single && !settings.is_replicated() {
+    if settings.rebuild && (settings.is_replicated() || has_clients(&file)?) {
+        return Err("--rebuild needs a server with no --etcd, and no shm client that still maps the pool".into());
+    } else if lineage != Lineage::Single && !settings.is_replicated() && !settings.rebuild {
         return Err(
             "it is one copy of a replicated node, and may be out of date; start the server \
                     with its --etcd, and with --copies 1 if it is to be the only copy"
@@ -183,13 +202,27 @@ fn reopen(
         )
         .into());
     }
+    set_aside(&file, 0..if os::is_on_disk(path) { header.pool_bytes } else { header.tables_bytes()? })?;
     let memory = Memory::map(&file, header.pool_bytes)?.into();
     let pool = if is_void {
         tracing::warn!("the pool file does not hold a whole copy, and starts empty");
         Pool::erased(memory, &header, storage::new_pool_id()?)?
+    } else if settings.rebuild {
+        Pool::reopen_to_rebuild(memory, u64::from_le_bytes(random_bytes()?))?
     } else {
-        Pool::reopen(memory)?
+        let is_closed = last_boot == Some(CLOSED);
+        let verify = |pool: Pool| if is_closed { pool.verify_tables().map(|()| pool) } else { Ok(pool) };
+        Pool::reopen(memory).and_then(verify).map_err(|error| match error {
+            PoolError::Damaged(_) if lineage == Lineage::Single => format!("{error}; {REBUILD}"),
+            PoolError::Damaged(_) => format!("{error}; if another copy is whole, remove this one"),
+            error => error.to_string(),
+        })?
     };
+    pool.touched().into_iter().try_for_each(|bytes| set_aside(&file, bytes))?;
+    if pool.is_rebuilding() {
+        tracing::warn!("the pool lends nothing until `farleaf gc` has rebuilt its tables");
+    }
+    pool.unseal_tables();
     if last_boot != Some(boot) {
         set_boot(pool.memory(), boot)?;
     }

@@ -4,9 +4,10 @@ use std::fmt::Display;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use farleaf_common::control::Version;
+use farleaf_common::control::upkeep::Visitor;
+use farleaf_common::control::{FabricKind, Version};
 use farleaf_common::control::wire::{ToClient, ToServer};
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::net::channel::{self, ChannelError, Stream};
@@ -78,10 +79,15 @@ impl Tenant {
     pub async fn run(
         self,
         mut stream: impl Stream,
-        version: Version,
+        (version, fabric): (Version, FabricKind),
         opened: Result<(), ChannelError>,
-        peer: &(dyn Display + Sync),
+        (peer, host): (&(dyn Display + Sync), &str),
     ) {
+        let is_old = version == Version::First;
+        let opened_millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let (session, fabric, host) = (self.id, Some(fabric), host.to_owned());
+        let visitor = Visitor { session, fabric, host, opened_millis, is_old, ..Visitor::default() };
+        self.daemon.pool.lock().note_visitor(visitor);
         let end = match opened {
             Err(error) => error.into(),
             Ok(()) => tokio::select! {
@@ -93,7 +99,13 @@ impl Tenant {
         // A client that said goodbye takes the closing of the connection to mean that its session
         // is finished. Any other must hear first, since on shm only it can give up its mapping.
         let _kept_open = match end {
-            End::Goodbye => Some(stream),
+            End::Goodbye => {
+                // A later client says so itself, since it also says goodbye when it gives up.
+                if is_old {
+                    self.daemon.pool.lock().note_goodbye(self.id);
+                }
+                Some(stream)
+            }
             _ => {
                 refuse(&mut stream, &end, true).await;
                 drop(stream);

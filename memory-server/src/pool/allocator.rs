@@ -11,6 +11,7 @@ use farleaf_common::ids::Incarnation;
 
 use super::PoolError;
 use super::bitmap::{self, Bitmap, GRANULE_BYTES, MAX_BLOCK_GRANULES};
+use super::compaction::Compaction;
 use super::holes::Holes;
 use super::layout::{Layout, NEXT_INCARNATION_AT};
 use super::store::Store;
@@ -31,21 +32,33 @@ impl Block {
 pub(super) struct Allocator {
     layout: Layout,
     pub bitmap: Bitmap,
+    /// Those from which it lends.
     pub holes: Holes,
+    pub compaction: Compaction,
+    /// Whether it lends nothing, because its node is being drained or has been.
+    pub is_shut: bool,
+    /// Whether it neither lends nor frees, because the bitmap is being made anew.
+    pub is_rebuilding: bool,
 }
 
 impl Allocator {
     /// Writes the state of a heap that has lent nothing.
     pub fn format(store: &Store, layout: Layout) -> Self {
-        let (bitmap, mut holes) = (Bitmap::new(layout, 0), Holes::default());
-        bitmap.store_high_water(store);
-        holes.give(0..layout.granules);
-        Self { layout, bitmap, holes }
+        let mut this = Self::with_no_holes(layout);
+        this.bitmap.store_high_water(store);
+        this.holes.give(0..layout.granules);
+        this
     }
 
     /// That of a joiner, which is told of each hole.
     pub fn with_no_holes(layout: Layout) -> Self {
-        Self { layout, bitmap: Bitmap::new(layout, 0), holes: Holes::default() }
+        let (holes, compaction, is_shut, is_rebuilding) = Default::default();
+        Self { layout, bitmap: Bitmap::new(layout, 0), holes, compaction, is_shut, is_rebuilding }
+    }
+
+    /// That of a pool whose bitmap cannot be trusted.
+    pub fn to_rebuild(layout: Layout) -> Self {
+        Self { is_rebuilding: true, ..Self::with_no_holes(layout) }
     }
 
     pub fn recover(store: &Store, layout: Layout) -> Result<Self, PoolError> {
@@ -60,8 +73,7 @@ impl Allocator {
         high_water: u64,
         words: impl Iterator<Item = u64>,
     ) -> Result<Self, PoolError> {
-        let mut this =
-            Self { layout, bitmap: Bitmap::new(layout, high_water), holes: Holes::default() };
+        let mut this = Self { bitmap: Bitmap::new(layout, high_water), ..Self::with_no_holes(layout) };
         let mut passed = 0;
         for granules in bitmap::blocks(words) {
             let block = this.block(granules.clone()).ok_or_else(|| {
@@ -78,11 +90,20 @@ impl Allocator {
     }
 
     pub fn used_bytes(&self) -> u64 {
-        self.layout.granules * GRANULE_BYTES - self.free_bytes()
+        self.heap_bytes() - self.free_bytes()
+    }
+
+    pub fn heap_bytes(&self) -> u64 {
+        self.layout.granules * GRANULE_BYTES
+    }
+
+    /// The free bytes, as clients are told of them when they choose where to put a block.
+    pub fn offered_bytes(&self) -> u64 {
+        if self.is_shut { 0 } else { self.free_bytes() }
     }
 
     pub fn free_bytes(&self) -> u64 {
-        self.holes.granules() * GRANULE_BYTES
+        self.holes.granules() * GRANULE_BYTES + self.withheld_bytes()
     }
 
     /// Hands out up to `count` blocks of `block_bytes`, which must be a block size.
@@ -90,6 +111,7 @@ impl Allocator {
         let length = u64::from(block_bytes) / GRANULE_BYTES;
         let mut blocks = Vec::with_capacity(count);
         while blocks.len() < count
+            && !self.is_shut
             && let Some(run) = self.holes.take(length, (count - blocks.len()) as u64)
         {
             let bytes = (run.end - run.start) * GRANULE_BYTES;
@@ -116,15 +138,34 @@ impl Allocator {
 
     /// Takes a block back. Its first word goes first, so that no free block ever looks alive.
     pub fn free(&mut self, store: &Store, block: Block) {
+        if self.is_rebuilding {
+            return;
+        }
+        if let Some((_, freed)) = &mut self.compaction.since {
+            *freed += block.bytes();
+        }
         store.set(block.offset, 0);
         self.bitmap.free(store, &block.granules);
         store.record(Change::Freed(block.granules.clone()));
-        self.holes.give(block.granules);
+        self.give(block.granules);
     }
 
     /// Every handed-out block, in order of offset.
     pub fn blocks(&self, store: &Store) -> impl Iterator<Item = Block> {
         bitmap::blocks(self.bitmap.words(store)).filter_map(|granules| self.block(granules))
+    }
+
+    /// Those that end after `offset`, which may be any number.
+    pub fn blocks_from(&self, store: &Store, offset: u64) -> impl Iterator<Item = Block> {
+        let first = self.bitmap.next(store, offset.saturating_sub(self.layout.heap) / GRANULE_BYTES);
+        std::iter::successors(first, |last| self.bitmap.next(store, last.end))
+            .filter_map(|granules| self.block(granules))
+    }
+
+    /// Whether a block could have these granules.
+    pub fn could_hold(&self, granules: &Range<u64>) -> bool {
+        granules.end <= self.layout.granules
+            && (2..=MAX_BLOCK_GRANULES).contains(&(granules.end - granules.start))
     }
 
     /// The block of these granules, unless no block could be there.

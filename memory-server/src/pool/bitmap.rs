@@ -80,6 +80,18 @@ impl Bitmap {
         }
     }
 
+    /// The first block that ends after the start of `granule`.
+    pub fn next(&self, store: &Store, granule: u64) -> Option<Range<u64>> {
+        self.find(store, granule).or_else(|| {
+            (granule / 64..self.high_water).find_map(|index| {
+                let passed = if index == granule / 64 { granule % 64 } else { 0 };
+                let word = store.get(self.word_at(index)) >> passed << passed;
+                let first = (word != 0).then(|| index * 64 + u64::from(word.trailing_zeros()))?;
+                self.find(store, first)
+            })
+        })
+    }
+
     /// The block that holds `granule`, which may be any number.
     pub fn find(&self, store: &Store, granule: u64) -> Option<Range<u64>> {
         let word = |index| if index < self.high_water { store.get(self.word_at(index)) } else { 0 };

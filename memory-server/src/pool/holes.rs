@@ -3,8 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use farleaf_common::block::MAX_NODE_BYTES;
+
+use super::bitmap::GRANULE_BYTES;
+
 /// A block whose size is a multiple of this many granules starts at such a multiple.
 const LINE_GRANULES: u64 = 4;
+/// A hole is short if it has fewer granules than the largest node.
+const NODE_GRANULES: u64 = MAX_NODE_BYTES as u64 / GRANULE_BYTES;
 
 #[derive(Default)]
 pub(super) struct Holes {
@@ -12,6 +18,7 @@ pub(super) struct Holes {
     by_end: BTreeMap<u64, u64>,
     by_fit: BTreeSet<Fit>,
     granules: u64,
+    short_granules: u64,
 }
 
 /// A hole, in the order in which holes are tried: the shortest, the best aligned, the lowest.
@@ -39,6 +46,14 @@ impl Holes {
         self.granules
     }
 
+    pub fn short_granules(&self) -> u64 {
+        self.short_granules
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_end.len()
+    }
+
     /// Takes room for up to `count` blocks of `length`, side by side, from the shortest hole that
     /// holds one. That spares long holes for large blocks, and leaves untouched memory for last.
     pub fn take(&mut self, length: u64, count: u64) -> Option<Range<u64>> {
@@ -54,7 +69,7 @@ impl Holes {
             shortest = hole.end - hole.start + 1;
         };
         let end = start + length * count.min((hole.end - start) / length);
-        self.by_fit.remove(&Fit::of(&hole));
+        self.unfit(&hole);
         if end == hole.end {
             self.by_end.remove(&hole.end);
         }
@@ -77,12 +92,12 @@ impl Holes {
         self.granules += run.end - run.start;
         let mut joined = run;
         if let Some(hole) = before {
-            self.by_fit.remove(&Fit::of(&hole));
+            self.unfit(&hole);
             self.by_end.remove(&hole.end);
             joined.start = hole.start;
         }
         if let Some(hole) = after {
-            self.by_fit.remove(&Fit::of(&hole));
+            self.unfit(&hole);
             joined.end = hole.end;
         }
         self.list(joined);
@@ -91,7 +106,7 @@ impl Holes {
     /// Takes away those granules of `run` that are free.
     pub fn remove(&mut self, run: &Range<u64>) {
         for hole in Vec::from_iter(self.overlapping(run)) {
-            self.by_fit.remove(&Fit::of(&hole));
+            self.unfit(&hole);
             self.by_end.remove(&hole.end);
             self.granules -= hole.end.min(run.end) - hole.start.max(run.start);
             self.list(hole.start..run.start);
@@ -109,6 +124,16 @@ impl Holes {
         if !hole.is_empty() {
             self.by_end.insert(hole.end, hole.start);
             self.by_fit.insert(Fit::of(&hole));
+            self.short_granules += length_if_short(&hole);
         }
     }
+
+    fn unfit(&mut self, hole: &Range<u64>) {
+        self.by_fit.remove(&Fit::of(hole));
+        self.short_granules -= length_if_short(hole);
+    }
+}
+
+fn length_if_short(hole: &Range<u64>) -> u64 {
+    Some(hole.end - hole.start).filter(|&length| length < NODE_GRANULES).unwrap_or(0)
 }

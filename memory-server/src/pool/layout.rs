@@ -32,12 +32,22 @@ pub(super) const FEATURES_AT: u64 = FIXED_BYTES as u64;
 pub(super) const REPLICATED: u64 = 1;
 /// Which copy a replicated pool is. Zero while it lacks anything.
 pub(super) const COPY_AT: u64 = FEATURES_AT + 8;
+/// The feature of a pool whose bitmap means nothing until a sweep has made it anew.
+pub(super) const REBUILDING: u64 = 2;
+/// The checksum of a closed pool's tables. Zero while it is open.
+pub(super) const TABLES_SUM_AT: u64 = COPY_AT + 8;
 pub(super) const NEXT_SESSION_AT: u64 = 256;
 pub(super) const NEXT_INCARNATION_AT: u64 = 264;
 /// Names the boot of the host under which the pool is open. Zero once it is safely in its file.
 pub(crate) const BOOT_AT: u64 = 272;
 /// How much of the bitmap counts.
 pub(super) const HIGH_WATER_AT: u64 = 280;
+/// The number of the last strict round of upkeep.
+pub(super) const ROUNDS_AT: u64 = 312;
+/// An estimate of the bytes that have been leaked since the last sweep.
+pub(super) const LEAKED_AT: u64 = 320;
+/// Not zero once the pool has been drained.
+pub(super) const RETIRED_AT: u64 = 328;
 pub(super) const ROOTS_AT: u64 = 384;
 /// The parts of the superblock to which format 1 gives no meaning.
 pub(super) const UNUSED_BY_1: [Range<u64>; 3] =

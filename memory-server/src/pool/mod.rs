@@ -2,14 +2,18 @@
 //!
 //! The daemon and the simulator both drive this. It is not part of the stable API.
 
+mod accounts;
 mod allocator;
 mod bitmap;
+mod compaction;
 mod copy;
 mod follower;
 mod holes;
 mod layout;
 mod notices;
 mod primary;
+mod rebuild;
+mod rounds;
 mod sessions;
 mod store;
 mod sweep;
@@ -26,13 +30,15 @@ use farleaf_common::ids::{Incarnation, SessionId};
 use farleaf_common::probe::{Rule, follows};
 use farleaf_fabric::memory::{LockTable, Memory};
 
+use accounts::Accounts;
 use allocator::Allocator;
 pub use copy::Lineage;
 use follower::Follower;
 pub(crate) use layout::BOOT_AT;
-use layout::{FEATURES_AT, Format, Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT, REPLICATED};
+use layout::{FEATURES_AT, Format, Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT, REBUILDING, REPLICATED};
 pub use layout::{Geometry, Header, Identity, MAX_SESSIONS, POOL_VERSION, SUPERBLOCK_BYTES};
 use notices::Notices;
+use rounds::Round;
 pub use sessions::NotAdmitted;
 use store::Store;
 use sweep::Sweep;
@@ -84,6 +90,10 @@ pub struct Pool {
     sessions: BTreeMap<SessionId, u32>,
     vacant: BTreeSet<u32>,
     sweep: Option<Sweep>,
+    round: Option<Round>,
+    /// How many barriers this server has raised.
+    barriers: u64,
+    accounts: Accounts,
     notices: Notices,
     /// What is still to be done to a pool of the earlier format.
     upgrade: Option<Upgrade>,
@@ -110,6 +120,9 @@ impl Pool {
             sessions: BTreeMap::new(),
             vacant: (0..geometry.max_sessions).collect(),
             sweep: None,
+            round: None,
+            barriers: 0,
+            accounts: Accounts::default(),
             notices: Notices::default(),
             upgrade: None,
             follower: Follower::default(),
@@ -129,7 +142,7 @@ impl Pool {
         store.read(0, &mut superblock);
         let (header, format) = Header::decode_with_format(&superblock, store.memory().len())?;
         let layout = Layout::new(header.pool_bytes, header.geometry)?;
-        let features = store.get(FEATURES_AT) & !REPLICATED;
+        let features = store.get(FEATURES_AT) & !(REPLICATED | REBUILDING);
         if features != 0 && format != Format::Old {
             return Err(PoolError::Features(features));
         }
@@ -138,7 +151,9 @@ impl Pool {
             return Err(PoolError::Damaged("a high-water mark is impossible".into()));
         }
         let (sessions, vacant) = sessions::recover(&store, layout, header.geometry.max_sessions)?;
-        let (upgrade, allocator) = if format == Format::Present {
+        let (upgrade, allocator) = if format == Format::Present && store.get(FEATURES_AT) == REBUILDING {
+            (None, Allocator::to_rebuild(layout))
+        } else if format == Format::Present {
             (None, Allocator::recover(&store, layout)?)
         } else {
             let (upgrade, allocator) = Upgrade::plan(&mut store, &header, layout, format)?;
@@ -156,6 +171,9 @@ impl Pool {
             sessions,
             vacant,
             sweep: None,
+            round: None,
+            barriers: 0,
+            accounts: Accounts::default(),
             notices,
             upgrade,
             follower: Follower::default(),
@@ -209,15 +227,16 @@ impl Pool {
         if !self.sessions.contains_key(&session) {
             return Reply::Refused(format!("{session} has ended"));
         }
+        let used_bytes = self.allocator.used_bytes();
         let reply = match request {
             Request::Allocate { size, count } => {
-                self.allocate(&[Order { size, count }]).map(|lots| Reply::Blocks {
+                self.allocate(session, &[Order { size, count }]).map(|lots| Reply::Blocks {
                     blocks: lots.concat(),
-                    free_bytes: self.allocator.free_bytes(),
+                    free_bytes: self.allocator.offered_bytes(),
                 })
             }
-            Request::AllocateMany(orders) => (self.allocate(&orders))
-                .map(|lots| Reply::Lots { lots, free_bytes: self.allocator.free_bytes() }),
+            Request::AllocateMany(orders) => (self.allocate(session, &orders))
+                .map(|lots| Reply::Lots { lots, free_bytes: self.allocator.offered_bytes() }),
             Request::Free(blocks) => {
                 blocks.into_iter().for_each(|block| self.free(block));
                 Ok(Reply::Done)
@@ -236,16 +255,18 @@ impl Pool {
                 Ok(Reply::Done)
             }
             Request::ClaimRoot { index, value } => self.claim_root(index, value),
+            Request::Chore(chore) => self.do_chore(session, chore),
             Request::Followers | Request::Renew | Request::Surrender | Request::SwitchOver => {
                 Err("this server has no part in replication that the request is for".into())
             }
         };
+        self.accounts.charge(session, used_bytes, self.allocator.used_bytes());
         self.update_notices();
         reply.unwrap_or_else(Reply::Refused)
     }
 
     /// Serves `orders` one after another, within what one request may be given.
-    fn allocate(&mut self, orders: &[Order]) -> Result<Vec<Vec<Lent>>, String> {
+    fn allocate(&mut self, session: SessionId, orders: &[Order]) -> Result<Vec<Vec<Lent>>, String> {
         if let Some(Order { size, .. }) = orders.iter().find(|order| order.size > MAX_BLOCK_BYTES) {
             return Err(format!("a block holds at most {MAX_BLOCK_BYTES} bytes, not {size}"));
         } else if orders.len() > MAX_ORDERS {
@@ -256,16 +277,22 @@ impl Pool {
         for order in orders {
             let size = block_size(order.size);
             let count = (order.count.min(bytes_left / size) as usize).min(blocks_left);
-            let blocks = self.allocator.allocate(&mut self.store, size, count);
+            let mut blocks = self.allocator.allocate(&mut self.store, size, count);
+            // Such a client cannot ask for what a compaction withholds.
+            while blocks.len() < count.min(1) && self.accounts.is_old(session) && self.allocator.withheld_bytes() > 0 {
+                self.allocator.reopen_half();
+                blocks = self.allocator.allocate(&mut self.store, size, count);
+            }
             bytes_left -= blocks.len() as u32 * size;
             blocks_left -= blocks.len();
             lots.push(blocks);
         }
-        if let Some(sweep) = &mut self.sweep {
+        let sweep = self.sweep.as_mut().map(|sweep| &mut sweep.kept);
+        if let Some(kept) = sweep.or(self.round.as_mut().map(|round| &mut round.kept)) {
             // Whoever asked for these holds them, although no tree names them yet.
             let offsets = lots.iter().flatten().map(|lent| lent.offset);
             let lent = offsets.filter_map(|offset| self.allocator.find(&self.store, offset));
-            lent.for_each(|block| sweep.keep(&block));
+            lent.for_each(|block| kept.add(&block));
         }
         Ok(lots)
     }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::task::{Context, Poll, Waker};
 
+use farleaf_common::control::upkeep::Season;
 use farleaf_common::control::{Notice, Reply};
 use farleaf_common::ids::SessionId;
 
@@ -22,6 +23,7 @@ pub(super) struct Notices {
     free_bytes: u64,
     recalls: u64,
     leave: bool,
+    season: Season,
 }
 
 #[derive(Default)]
@@ -84,13 +86,14 @@ impl Notices {
 impl Pool {
     /// Has every listener told how the pool stands, if that has changed much.
     pub(super) fn update_notices(&mut self) {
-        let (sessions, free_bytes) = (self.sessions.len() as u32, self.allocator.free_bytes());
-        let told = &mut self.notices;
+        let (sessions, free_bytes) = (self.sessions.len() as u32, self.allocator.offered_bytes());
+        let (season, told) = (self.season(), &mut self.notices);
         let quiet_bytes = (told.free_bytes / 4).max(u64::from(sessions) * QUIET_BYTES);
         if told.sessions.abs_diff(sessions) > told.sessions / 4
             || told.free_bytes.abs_diff(free_bytes) > quiet_bytes
+            || told.season != season
         {
-            (told.sessions, told.free_bytes) = (sessions, free_bytes);
+            (told.sessions, told.free_bytes, told.season) = (sessions, free_bytes, season);
             told.listeners.values_mut().for_each(Listener::wake);
         }
     }
@@ -107,9 +110,9 @@ impl Pool {
         if !self.sessions.contains_key(&session) {
             return Poll::Pending;
         }
-        let Notices { ref mut listeners, sessions, free_bytes, leave, .. } = self.notices;
+        let Notices { ref mut listeners, sessions, free_bytes, leave, season, .. } = self.notices;
         let listener = listeners.entry(session).or_default();
-        let notice = Notice { sessions, free_bytes, recall: listener.recall, leave };
+        let notice = Notice { sessions, free_bytes, recall: listener.recall, leave, season };
         if std::mem::replace(&mut listener.told, notice) != notice {
             return Poll::Ready(notice);
         }

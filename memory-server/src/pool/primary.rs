@@ -10,7 +10,7 @@ use farleaf_common::ids::SessionId;
 use farleaf_common::probe::{Rule, follows};
 
 use super::bitmap::GRANULE_BYTES;
-use super::layout::{HIGH_WATER_AT, NEXT_INCARNATION_AT, NEXT_SESSION_AT, ROOTS_AT};
+use super::layout::{HIGH_WATER_AT, LEAKED_AT, RETIRED_AT, ROUNDS_AT, NEXT_INCARNATION_AT, NEXT_SESSION_AT, ROOTS_AT};
 use super::store::MAX_RUN_BYTES;
 use super::{Pool, PoolError, sessions};
 
@@ -27,6 +27,9 @@ impl Pool {
             let max_sessions = self.header.geometry.max_sessions;
             (self.sessions, self.vacant) =
                 sessions::recover(&self.store, self.layout, max_sessions)?;
+            // What it knew as an earlier primary is out of date.
+            self.accounts = Default::default();
+            self.end_round();
             self.store.journal = Some(Default::default());
         }
         Ok(())
@@ -130,7 +133,8 @@ impl Pool {
         self.store.record(Change::Surveyed(granules.clone()));
         let words = granules.start / WORD_GRANULES..granules.end.div_ceil(WORD_GRANULES);
         self.restate(bitmap.word_at(words.start)..bitmap.word_at(words.end));
-        for hole in self.allocator.holes.overlapping(&granules) {
+        let withheld = self.allocator.compaction.withheld.overlapping(&granules);
+        for hole in self.allocator.holes.overlapping(&granules).chain(withheld) {
             let within = hole.start.max(granules.start)..hole.end.min(granules.end);
             self.store.record(Change::Freed(within));
         }
@@ -145,7 +149,7 @@ impl Pool {
             end = self.survey(end, MAX_RUN_BYTES as u64);
         }
         self.store.record(Change::Freed(touched / GRANULE_BYTES..self.layout.granules));
-        for at in [NEXT_SESSION_AT, NEXT_INCARNATION_AT, HIGH_WATER_AT] {
+        for at in [NEXT_SESSION_AT, NEXT_INCARNATION_AT, HIGH_WATER_AT, ROUNDS_AT, LEAKED_AT, RETIRED_AT] {
             self.restate(at..at + 8);
         }
         self.restate(ROOTS_AT..ROOTS_AT + 64);

@@ -70,6 +70,9 @@ impl Pool {
         self.store.set(entry_at(self.layout, place), session.0);
         self.vacant.remove(&place);
         self.sessions.insert(session, place);
+        self.accounts.open(session);
+        // A pool may have been retired under an earlier server, or another primary.
+        self.allocator.is_shut |= self.is_retired();
         self.update_notices();
         self.store.record(Change::Opened { session, place });
         Ok(self.grant(session, place))
@@ -127,6 +130,8 @@ impl Pool {
         self.sessions.remove(&session);
         self.vacant.insert(place);
         self.notices.forget(session);
+        self.close_account(session);
+        self.leave_round(session);
         self.update_notices();
         self.abort_sweep(session);
         replayed
@@ -158,6 +163,10 @@ impl Pool {
     /// Whether a record's target lies in one block that is handed out and, if the image covers the
     /// block's incarnation, whether that is still the same. Only a faulty client logs any other.
     fn is_still_wanted(&self, &Redo { target, image }: &Redo<'_>) -> bool {
+        if self.is_rebuilding() {
+            let end = target.saturating_add(image.len() as u64);
+            return target >= self.layout.heap && end <= self.header.pool_bytes && target.is_multiple_of(8);
+        }
         self.allocator.find(&self.store, target).is_some_and(|block| {
             let incarnation = self.store.get(block.offset).to_le_bytes();
             target.is_multiple_of(8)

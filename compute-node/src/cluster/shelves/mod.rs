@@ -35,6 +35,8 @@ struct Stock {
     shelves: BTreeMap<u32, Shelf>,
     /// How many more bytes must be taken before a small shelf that runs low is worth a request.
     lull_bytes: u64,
+    /// No block with a lower incarnation is kept, since a sweep may take it for leaked.
+    floor: u64,
 }
 
 #[derive(Default)]
@@ -74,7 +76,7 @@ impl Shelves {
 
     /// Takes a block, and says whether the caller should start a refill.
     pub(super) fn take(&self, size: u32) -> (Option<Lent>, bool) {
-        let Stock { shelves, lull_bytes } = &mut *self.0.lock();
+        let Stock { shelves, lull_bytes, .. } = &mut *self.0.lock();
         let shelf = shelves.entry(size).or_default();
         let lent = shelf.blocks.pop();
         shelf.used_lately = true;
@@ -91,12 +93,26 @@ impl Shelves {
         (lent, is_due && shelf.refill.is_none() && !shelf.dry)
     }
 
-    /// Returns a block that was taken and not used. Its writer will most likely try again.
-    pub(super) fn put_back(&self, size: u32, lent: Lent) {
-        self.with(size, |shelf| {
-            shelf.blocks.push(lent);
-            shelf.promised = shelf.promised.saturating_add(1);
-        });
+    /// Returns a block that was taken and not used. Its writer will most likely try again. Says
+    /// whether it was kept.
+    pub(super) fn put_back(&self, size: u32, lent: Lent) -> bool {
+        let Stock { shelves, floor, .. } = &mut *self.0.lock();
+        let (shelf, is_kept) = (shelves.entry(size).or_default(), lent.incarnation.0 >= *floor);
+        shelf.blocks.extend(is_kept.then_some(lent));
+        shelf.promised = shelf.promised.saturating_add(1);
+        is_kept
+    }
+
+    /// Takes away the blocks whose incarnations are below `floor`, and keeps none from now on.
+    pub(super) fn raise_floor(&self, floor: u64) -> Vec<Lent> {
+        let mut stock = self.0.lock();
+        stock.floor = floor;
+        let shelves = stock.shelves.values_mut();
+        shelves.flat_map(|it| it.blocks.extract_if(.., |lent| lent.incarnation.0 < floor)).collect()
+    }
+
+    pub(super) fn held_bytes(&self) -> u64 {
+        self.0.lock().bytes(Shelf::len)
     }
 
     /// Notes that `count` blocks are about to be taken.
@@ -136,20 +152,22 @@ impl Shelves {
     }
 
     /// Ends the request for `orders` with the blocks that came for each, if it was answered. Gives
-    /// the sizes of which none came.
-    pub(super) fn deliver(&self, orders: &[Order], lots: Vec<Vec<Lent>>) -> Vec<u32> {
+    /// the sizes of which none came, and the blocks that are below the floor.
+    pub(super) fn deliver(&self, orders: &[Order], lots: Vec<Vec<Lent>>) -> (Vec<u32>, Vec<Lent>) {
         let (mut stock, mut lots, mut dry) = (self.0.lock(), lots.into_iter(), Vec::new());
+        let (floor, mut stale) = (stock.floor, Vec::new());
         for order in orders {
             let shelf = stock.shelves.entry(order.size).or_default();
             shelf.refill = None;
-            if let Some(blocks) = lots.next() {
+            if let Some(mut blocks) = lots.next() {
                 shelf.dry = blocks.is_empty();
                 dry.extend(shelf.dry.then_some(order.size));
+                stale.extend(blocks.extract_if(.., |lent| lent.incarnation.0 < floor));
                 // Blocks are taken from the end, and so go out in the order they came.
                 shelf.blocks.splice(..0, blocks.into_iter().rev());
             }
         }
-        dry
+        (dry, stale)
     }
 
     /// Empties the shelves that have not been used since the last call, or with `all` every one.

@@ -1,0 +1,168 @@
+//! Choosing the sparse stretches of a heap, and lending nothing there while clients empty them.
+//!
+//! None of this is stored or journalled. A withheld hole is a hole like any other to a follower.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use farleaf_common::control::upkeep::Extent;
+
+use super::allocator::Allocator;
+use super::bitmap::GRANULE_BYTES;
+use super::holes::Holes;
+
+/// The least size of a stretch, in all but a tiny heap.
+const STRETCH_GRANULES: u64 = (256 << 10) / GRANULE_BYTES;
+/// How many holes and stretches one request looks at, so that it holds up others only briefly.
+const HOLES_PER_LOOK: usize = 1 << 15;
+const STRETCHES_PER_LOOK: usize = 4096;
+/// The most holes that one compaction withholds. They all come back in one step.
+const MAX_WITHHELD_HOLES: usize = 1 << 18;
+
+#[derive(Default)]
+pub(super) struct Compaction {
+    /// Each closed stretch's end, by its start.
+    closed: BTreeMap<u64, u64>,
+    /// Their starts, in the order in which they were chosen.
+    chosen: Vec<u64>,
+    /// The free granules in them.
+    pub withheld: Holes,
+    /// The lent granules that they held when they were chosen.
+    owed: u64,
+    /// The bytes that were in use when the last compaction ended, and those freed since.
+    pub since: Option<(u64, u64)>,
+}
+
+struct Stretch {
+    granules: Range<u64>,
+    holes: usize,
+    free: u64,
+    scattered: u64,
+}
+
+impl Stretch {
+    fn lent(&self) -> u64 {
+        self.granules.end - self.granules.start - self.free
+    }
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    a.start.max(b.start)..a.end.min(b.end)
+}
+
+/// Moves the free granules of `stretch` from one set of holes to the other.
+fn pass(stretch: &Range<u64>, from: &mut Holes, to: &mut Holes) {
+    from.overlapping(stretch).for_each(|hole| to.give(overlap(&hole, stretch)));
+    from.remove(stretch);
+}
+
+impl Allocator {
+    /// Makes holes of the granules of a block.
+    pub fn give(&mut self, mut run: Range<u64>) {
+        let Compaction { closed, withheld, .. } = &mut self.compaction;
+        for (&start, &end) in closed.range(..run.end).rev() {
+            if end <= run.start {
+                break;
+            }
+            withheld.give(overlap(&run, &(start..end)));
+            if end < run.end {
+                self.holes.give(end..run.end);
+            }
+            run.end = start.max(run.start);
+        }
+        if !run.is_empty() {
+            self.holes.give(run);
+        }
+    }
+
+    /// Closes the sparsest stretches from the offset `from` on, for as long as the holes elsewhere
+    /// could take their blocks. Gives them, and the offset at which it stopped looking.
+    pub fn withhold(&mut self, from: u64, wanted_bytes: u32) -> (Vec<Extent>, Option<u64>) {
+        let (heap, wanted) = (self.heap_bytes() / GRANULE_BYTES, u64::from(wanted_bytes) / 16);
+        let length = STRETCH_GRANULES.max(2 * wanted).min(heap / 16).max(1);
+        let touched = (self.bitmap.high_water() * 64).min(heap);
+        let mut start = from.saturating_sub(self.offset_of(0)) / GRANULE_BYTES;
+        start = start.max(self.compaction.closed.last_key_value().map_or(0, |(_, &end)| end));
+        let (mut stretches, mut looked) = (Vec::new(), 0);
+        while start < touched && looked < HOLES_PER_LOOK && stretches.len() < STRETCHES_PER_LOOK {
+            let granules = start..heap.min(start + length);
+            let mut it = Stretch { granules: granules.clone(), holes: 0, free: 0, scattered: 0 };
+            for hole in self.holes.overlapping(&granules) {
+                let inside = overlap(&hole, &granules);
+                let is_short = hole.end - hole.start < wanted.min(length / 2);
+                (it.holes, it.free) = (it.holes + 1, it.free + inside.end - inside.start);
+                it.scattered += if is_short { inside.end - inside.start } else { 0 };
+            }
+            (start, looked) = (granules.end, looked + it.holes);
+            stretches.push(it);
+        }
+        stretches.retain(|stretch| stretch.scattered * 16 >= length);
+        stretches.sort_by_key(Stretch::lent);
+        let mut extents = Vec::new();
+        for stretch in stretches {
+            let room = self.holes.granules() - stretch.free;
+            let this = &mut self.compaction;
+            if this.withheld.count() + stretch.holes > MAX_WITHHELD_HOLES {
+                start = touched;
+                break;
+            } else if this.owed + stretch.lent() > room - room / 8 {
+                break;
+            }
+            this.owed += stretch.lent();
+            let Range { start, end } = stretch.granules;
+            pass(&(start..end), &mut self.holes, &mut this.withheld);
+            this.closed.insert(start, end);
+            this.chosen.push(start);
+            let bytes = ((end - start) * GRANULE_BYTES) as u32;
+            extents.push(Extent { offset: self.offset_of(start), bytes });
+        }
+        extents.sort_unstable();
+        (extents, (start < touched).then(|| self.offset_of(start)))
+    }
+
+    /// Lends again from the half of the closed stretches that were chosen last.
+    pub fn reopen_half(&mut self) {
+        let this = &mut self.compaction;
+        for start in this.chosen.split_off(this.chosen.len() / 2) {
+            let end = this.closed.remove(&start).unwrap_or(start);
+            pass(&(start..end), &mut this.withheld, &mut self.holes);
+        }
+    }
+
+    pub fn end_compaction(&mut self) {
+        while !self.compaction.chosen.is_empty() {
+            self.reopen_half();
+        }
+        self.compaction = Compaction { since: Some((self.used_bytes(), 0)), ..Default::default() };
+    }
+
+    pub fn withheld_bytes(&self) -> u64 {
+        self.compaction.withheld.granules() * GRANULE_BYTES
+    }
+
+    /// The free bytes in holes that are too short for a node.
+    pub fn unusable_bytes(&self) -> u64 {
+        (self.holes.short_granules() + self.compaction.withheld.short_granules()) * GRANULE_BYTES
+    }
+
+    /// Whether the heap has changed by one part in `parts` since the last compaction.
+    fn has_changed(&self, parts: u64) -> bool {
+        let heap = self.heap_bytes();
+        self.compaction.since.is_none_or(|(used, freed)| {
+            used.abs_diff(self.used_bytes()) >= heap / parts || freed >= heap
+        })
+    }
+
+    /// Whether a client that finds no room should try a compaction.
+    pub fn may_compact(&self) -> bool {
+        !self.is_shut && self.free_bytes() >= self.heap_bytes() / 64 && self.has_changed(256)
+    }
+
+    /// Whether one is due although there is still room.
+    pub fn needs_compaction(&self) -> bool {
+        let unusable = self.unusable_bytes();
+        unusable > (self.heap_bytes() / 8).max(self.free_bytes() / 2)
+            && !self.is_shut
+            && self.has_changed(16)
+    }
+}
