@@ -2,6 +2,7 @@
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::commands::upkeep::Upkeep;
 use crate::commands::{backup, doctor, entry, load, scan};
 use crate::connection::Connection;
 
@@ -106,25 +107,38 @@ Examples:
   farleaf load events.jsonl --key id --key-format u64 --whole-row")]
     Load(load::Load),
 
-    /// Back a tree up to a file, while it stays in use
+    /// Back a tree or all of them up to a file, while they stay in use
     #[command(after_help = "\
 Examples:
   farleaf --tree orders dump orders.dump
+  farleaf dump --all cluster.dump
   farleaf --tree orders dump - | zstd > orders.dump.zst
   farleaf --tree sessions dump --format 2 sessions.dump
   farleaf --tree orders dump --salvage rest.dump")]
     Dump(backup::Dump),
 
-    /// Make a tree from a backup: all of it, or none
+    /// Make a tree or all of them from a backup: all of it, or none
     #[command(after_help = "\
 Examples:
   farleaf --tree orders restore orders.dump
+  farleaf restore --all cluster.dump
+  farleaf restore --all --only orders --replace cluster.dump
   zstdcat orders.dump.zst | farleaf --tree orders restore --replace -")]
     Restore(backup::Restore),
 
     /// List the trees
-    #[command(after_help = "Example:\n  farleaf trees")]
-    Trees(Report),
+    #[command(after_help = "Examples:\n  farleaf trees\n  farleaf trees --sizes")]
+    Trees {
+        /// Also count each tree's keys, and its memory on each node
+        #[arg(long)]
+        sizes: bool,
+        #[command(flatten)]
+        report: Report,
+    },
+
+    /// List each client's host, process, fabric and age, for each server that it uses
+    #[command(after_help = "Example:\n  farleaf sessions")]
+    Sessions(Report),
 
     /// Delete a tree and free its memory
     #[command(after_help = "Example:\n  farleaf drop orders")]
@@ -159,9 +173,35 @@ Examples:
         report: Report,
     },
 
-    /// Free the blocks that crashed clients leaked; no other client may be connected
-    #[command(after_help = "Example:\n  farleaf gc")]
-    Gc(Report),
+    /// Free the blocks that crashed clients leaked, while clients go on
+    #[command(after_help = "Examples:\n  farleaf gc\n  farleaf gc --dry-run")]
+    Gc(Upkeep),
+
+    /// Empty the sparse parts of each pool, so that their memory can hold blocks of any size
+    #[command(after_help = "Example:\n  farleaf compact")]
+    Compact(Upkeep),
+
+    /// Move blocks until every server uses the same share of its pool
+    #[command(after_help = "Example:\n  farleaf rebalance --rate 200MiB")]
+    Rebalance(Upkeep),
+
+    /// Move everything off a node and retire it, while clients go on
+    #[command(after_help = "Example:\n  farleaf drain 2")]
+    Drain {
+        /// The node's id, which may not be 0
+        node: u16,
+        #[command(flatten)]
+        upkeep: Upkeep,
+    },
+
+    /// Retire a node that is gone for good, and say which trees that breaks. It cannot be undone
+    #[command(after_help = "Examples:\n  farleaf forget 2 --dry-run\n  farleaf forget 2")]
+    Forget {
+        /// The node's id, which may not be 0
+        node: u16,
+        #[command(flatten)]
+        upkeep: Upkeep,
+    },
 
     /// Check this host's NICs, memlock limit and hugepages, and each server, and say what to fix
     #[command(after_help = "\

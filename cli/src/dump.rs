@@ -60,19 +60,30 @@ pub struct Writer<W> {
 impl<W: Write> Writer<W> {
     /// Starts the dump of the tree `name`, whose slots are `slot_bytes` wide.
     pub fn new(out: W, version: Version, name: &str, slot_bytes: usize) -> io::Result<Self> {
-        let part = [&MAGIC[..], &(version as u32).to_le_bytes()].concat();
-        let mut writer = Self { out, version, part, checksum: 0, entries: 0 };
-        let width = (slot_bytes as u32).to_le_bytes();
         if version == Version::One {
-            writer.part.extend_from_slice(&width);
-        } else {
-            writer.part.extend_from_slice(&1_u32.to_le_bytes());
-            writer.seal()?;
-            let length = u8::try_from(name.len()).map_err(io::Error::other)?;
-            writer.part = [&width[..], &[length], name.as_bytes()].concat();
+            return Self::with_header(out, version, slot_bytes);
         }
-        writer.seal()?;
-        Ok(writer)
+        let mut writer = Self::of_trees(out, 1)?;
+        writer.begin_tree(name, slot_bytes).map(|()| writer)
+    }
+
+    /// Starts a dump of so many `trees`, each of which must be begun and ended.
+    pub fn of_trees(out: W, trees: usize) -> io::Result<Self> {
+        Self::with_header(out, Version::Two, trees)
+    }
+
+    fn with_header(out: W, version: Version, number: usize) -> io::Result<Self> {
+        let number = u32::try_from(number).map_err(io::Error::other)?;
+        let part = [&MAGIC[..], &(version as u32).to_le_bytes(), &number.to_le_bytes()].concat();
+        let mut writer = Self { out, version, part, checksum: 0, entries: 0 };
+        writer.seal().and_then(|()| writer.out.flush()).map(|()| writer)
+    }
+
+    /// Starts on the next tree.
+    pub fn begin_tree(&mut self, name: &str, slot_bytes: usize) -> io::Result<()> {
+        let length = u8::try_from(name.len()).map_err(io::Error::other)?;
+        self.part = [&(slot_bytes as u32).to_le_bytes()[..], &[length], name.as_bytes()].concat();
+        self.seal()
     }
 
     /// Adds an entry from a tree, whose key must be above the last one. Version 1 leaves out its
@@ -89,15 +100,15 @@ impl<W: Write> Writer<W> {
         if self.part.len() >= LENGTH_BYTES + CHUNK_BYTES { self.close_chunk() } else { Ok(()) }
     }
 
-    /// Ends the dump, and returns how many entries it has.
-    pub fn finish(mut self) -> io::Result<u64> {
+    /// Ends a tree, and returns how many entries it has.
+    pub fn finish(&mut self) -> io::Result<u64> {
         if self.part.len() > LENGTH_BYTES {
             self.close_chunk()?;
         }
         self.part.extend_from_slice(&self.entries.to_le_bytes());
         self.seal()?;
         self.out.flush()?;
-        Ok(self.entries)
+        Ok(std::mem::take(&mut self.entries))
     }
 
     fn close_chunk(&mut self) -> io::Result<()> {
@@ -139,7 +150,7 @@ fn split_entry(version: Version, bytes: &[u8]) -> Option<(Entry<'_>, &[u8])> {
     Some(((key, value, expiry), rest))
 }
 
-/// Reads a dump of one tree. It gives out no entry before its chunk's checksum has passed.
+/// Reads a dump. It gives out no entry before its chunk's checksum has passed.
 pub struct Reader<R> {
     input: R,
     version: Version,
@@ -150,11 +161,32 @@ pub struct Reader<R> {
     checksum: u64,
     entries: u64,
     slot_bytes: usize,
+    trees_left: u32,
 }
 
 impl<R: Read> Reader<R> {
-    /// Reads the header.
-    pub fn new(mut input: R) -> io::Result<Self> {
+    /// Starts on a dump of one tree.
+    pub fn new(input: R) -> io::Result<Self> {
+        let mut reader = Self::with_header(input)?;
+        match (reader.version, reader.trees_left) {
+            (Version::One, _) => Ok(reader),
+            (Version::Two, 1) => reader.next_tree().map(|_| reader),
+            (Version::Two, trees) => {
+                Err(io::Error::other(format!("it holds {trees} trees; restore it with --all")))
+            }
+        }
+    }
+
+    /// Starts on a dump of any number of named trees.
+    pub fn of_trees(input: R) -> io::Result<Self> {
+        let reader = Self::with_header(input)?;
+        if reader.version == Version::One {
+            return Err(io::Error::other("it holds one tree with no name; restore it with --tree"));
+        }
+        Ok(reader)
+    }
+
+    fn with_header(mut input: R) -> io::Result<Self> {
         let mut part = Vec::new();
         input.by_ref().take(MAGIC.len() as u64).read_to_end(&mut part)?;
         if part.is_empty() {
@@ -175,6 +207,7 @@ impl<R: Read> Reader<R> {
             checksum: 0,
             entries: 0,
             slot_bytes: 0,
+            trees_left: 0,
         };
         reader.version = match u32::from_le_bytes(reader.number()?) {
             1 => Version::One,
@@ -188,24 +221,32 @@ impl<R: Read> Reader<R> {
         };
         let number = u32::from_le_bytes(reader.number()?);
         reader.verify()?;
-        reader.slot_bytes = match (reader.version, number) {
-            (Version::One, width) => width,
-            (Version::Two, 1) => reader.read_tree()?,
-            (Version::Two, trees) => {
-                return Err(io::Error::other(format!(
-                    "it holds {trees} trees, and this command restores a dump of one"
-                )));
-            }
-        } as usize;
+        match reader.version {
+            Version::One => reader.slot_bytes = number as usize,
+            Version::Two => reader.trees_left = number,
+        }
         Ok(reader)
     }
 
-    /// Reads the part that begins a tree, and returns its slot width.
-    fn read_tree(&mut self) -> io::Result<u32> {
+    /// Starts on the next tree and gives its name, once the one before has been read to its end.
+    pub fn next_tree(&mut self) -> io::Result<Option<String>> {
+        let Some(left) = self.trees_left.checked_sub(1) else {
+            return self.expect_end().map(|()| None);
+        };
         self.begin_part();
         let (width, [name_bytes]) = (u32::from_le_bytes(self.number()?), self.number()?);
         self.extend(name_bytes.into())?;
-        self.verify().map(|()| width)
+        self.verify()?;
+        (self.trees_left, self.slot_bytes, self.entries) = (left, width as usize, 0);
+        let name = String::from_utf8(self.part[self.part.len() - usize::from(name_bytes)..].into());
+        name.map(Some).map_err(|_| self.damaged("a tree's name is not text"))
+    }
+
+    fn expect_end(&mut self) -> io::Result<()> {
+        if self.input.read(&mut [0])? > 0 {
+            return Err(self.damaged("more bytes follow its end"));
+        }
+        Ok(())
     }
 
     /// The slot width of the tree that was dumped.
@@ -213,7 +254,7 @@ impl<R: Read> Reader<R> {
         self.slot_bytes
     }
 
-    /// The next entry, or `None` once the whole dump has proved sound.
+    /// The next entry, or `None` once the whole tree has proved sound.
     pub fn next(&mut self) -> io::Result<Option<Entry<'_>>> {
         if self.position == self.part.len() && !self.read_chunk()? {
             return Ok(None);
@@ -248,8 +289,8 @@ impl<R: Read> Reader<R> {
         if entries != self.entries {
             return Err(self.damaged("the count of entries is wrong"));
         }
-        if self.input.read(&mut [0])? > 0 {
-            return Err(self.damaged("more bytes follow its end"));
+        if self.trees_left == 0 {
+            self.expect_end()?;
         }
         Ok(false)
     }

@@ -360,6 +360,8 @@ listed! {
         BarrierWaited,
         /// A round of upkeep lost a session, or was ended by another.
         RoundCutShort,
+        /// A tree lost its name, and has yet to be freed.
+        NameRemoved,
         /// A record was moved.
         RecordMoved,
         /// A leaf was moved.

@@ -1,6 +1,8 @@
 //! What must hold once every client has gone: no lock held, every tree whole and usable, and every
 //! block accounted for.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use farleaf::sim::Tuning;
 use farleaf::{AsyncClient, AsyncTree};
 use farleaf_fabric::sim::{Chaos, Pace};
@@ -8,6 +10,7 @@ use fastrand::Rng;
 use futures_util::future::OptionFuture;
 
 use crate::cells::{self, Cells};
+use crate::janitor;
 use crate::journal::ScanPlan;
 use crate::run::Run;
 use crate::trees::{self, OTHER_TREES};
@@ -29,9 +32,14 @@ pub async fn audit(run: &Run, rng: &mut Rng) {
         server.await_no_sessions().await;
     }
     OptionFuture::from(run.cluster.groups.as_ref().map(|it| it.await_no_sessions())).await;
+    if run.is_draining.load(Relaxed) {
+        let client = connect(run).await;
+        janitor::drain(run, &client).await.expect("a drain that is run again");
+        client.close().await;
+    }
     let tidy = run.is_tidy();
     if tidy {
-        for server in &run.cluster.servers {
+        for server in run.cluster.servers.iter().filter(|server| !server.is_stopped()) {
             assert_eq!(server.lock_holders(), [], "locks were left held on {}", server.address);
         }
     }
@@ -109,7 +117,14 @@ async fn sweep(run: &Run, tidy: bool) {
     let sizes = || run.cluster.servers.iter().flat_map(|server| server.block_sizes());
     let client = connect(run).await;
     let mut before: Vec<u32> = sizes().collect();
+    if run.scenario.upkeep.is_some() && !tidy {
+        client.sweep(janitor::options()).await.expect("the last sweep");
+    }
     let report = client.gc().await.expect("the last gc");
+    assert!(
+        run.scenario.upkeep.is_none() || tidy || report.blocks_freed == 0,
+        "a sweep left leaks"
+    );
     client.close().await;
     if tidy && report.blocks_freed > 0 {
         for kept in sizes() {
@@ -119,8 +134,9 @@ async fn sweep(run: &Run, tidy: bool) {
     }
     let mut used_bytes: u64 = sizes().map(u64::from).sum();
     if let Some(groups) = &run.cluster.groups {
+        let nodes = run.scenario.servers - u16::from(run.is_draining.load(Relaxed));
         groups.await_no_sessions().await;
-        used_bytes += groups.block_sizes().into_iter().map(u64::from).sum::<u64>();
+        used_bytes += groups.block_sizes(nodes.into()).into_iter().map(u64::from).sum::<u64>();
     }
     assert_eq!(used_bytes, report.bytes_used, "after gc, the pools and the trees disagree");
 }

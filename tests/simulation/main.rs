@@ -20,6 +20,7 @@ mod fabric;
 mod faults;
 mod group;
 mod host;
+mod janitor;
 mod journal;
 mod keys;
 #[cfg(test)]

@@ -11,7 +11,7 @@ use farleaf::{AsyncClient, Error, TreeOptions};
 use farleaf_fabric::BoxFuture;
 use farleaf_fabric::sim::{Mishap, Pace, Process, Simulation};
 use fastrand::Rng;
-use futures_util::future::{Either, OptionFuture, join_all, select};
+use futures_util::future::{Either, OptionFuture, join, join_all, select};
 use parking_lot::Mutex;
 
 use crate::departure::{self, Departure};
@@ -23,7 +23,7 @@ use crate::keys::{draw_keys, draw_value};
 use crate::scenario::{PATIENCE, Scenario, THEMES};
 use crate::server::Server;
 use crate::worker::Worker;
-use crate::{audit, cells, trees};
+use crate::{audit, cells, janitor, trees};
 
 /// The tree that most of the work goes to.
 pub const MAIN_TREE: &str = "main";
@@ -44,6 +44,8 @@ pub struct Run {
     serial: AtomicU32,
     pub hosts: Mutex<Vec<Arc<SimHost>>>,
     swept: AtomicBool,
+    /// Whether a drain has been begun.
+    pub is_draining: AtomicBool,
     /// Completes when the client that was sent to sweep has gone.
     collector: Mutex<Option<BoxFuture<()>>>,
 }
@@ -51,7 +53,10 @@ pub struct Run {
 /// Plays one seed, and panics if anything is wrong. Gives a hash of all that happened.
 pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
     let mut rng = Rng::with_seed(seed << 1 | u64::from(with_faults));
-    let scenario = Scenario::draw(&mut rng, seed % THEMES, with_faults);
+    let mut scenario = Scenario::draw(&mut rng, seed % THEMES, with_faults);
+    if janitor::has_upkeep(seed) {
+        scenario.add_upkeep(&mut rng, seed % THEMES == janitor::UPKEEP_THEME);
+    }
     if verbose {
         println!("{scenario:#?}");
     }
@@ -81,13 +86,18 @@ pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
         serial: 0.into(),
         hosts: Mutex::default(),
         swept: false.into(),
+        is_draining: false.into(),
         collector: Mutex::default(),
         scenario,
     });
     let ended =
         simulation.run(MAX_STEPS * if run.cluster.groups.is_some() { 5 } else { 1 }, async {
             run.prepare(&mut rng).await;
-            join_all((0..run.scenario.clients).map(|_| run.keep_a_client(rng.fork()))).await;
+            let clients =
+                join_all((0..run.scenario.clients).map(|_| run.keep_a_client(rng.fork())));
+            let janitors = 0..run.scenario.upkeep.as_ref().map_or(0, |upkeep| upkeep.janitors);
+            join(clients, join_all(janitors.map(|_| janitor::keep_a_janitor(&run, rng.fork()))))
+                .await;
             run.calm_down().await;
             let collector = run.collector.lock().take();
             OptionFuture::from(collector).await;
@@ -132,6 +142,15 @@ impl Run {
             self.cluster.listed.store(self.cluster.servers.len(), Relaxed);
         }
         (number < self.scenario.actions).then_some(number)
+    }
+
+    pub fn has_actions_left(&self) -> bool {
+        self.actions_begun.load(Relaxed) < self.scenario.actions
+    }
+
+    /// Whether no more faults may start.
+    pub fn is_calm(&self) -> bool {
+        self.cluster.ambush.lock().is_none()
     }
 
     /// Fails the run on an error that no fault excuses.
@@ -206,6 +225,8 @@ impl Run {
         let stalls = [20, 100, 400].map(|micros| Mishap::Stall(Duration::from_micros(micros)));
         let mut mishaps: Vec<_> = faults.iter().filter_map(|fault| fault.mishap()).collect();
         mishaps.extend(stalls);
+        let deaf_percent = self.scenario.upkeep.as_ref().map_or(0, |upkeep| upkeep.deaf_percent);
+        self.cluster.servers.iter().for_each(|server| server.set_deaf_percent(deaf_percent));
         *self.cluster.ambush.lock() = Some(Ambush { triggers, mishaps });
     }
 
@@ -269,6 +290,7 @@ impl Run {
     /// Starts no more faults, and waits for the last to end.
     async fn calm_down(&self) {
         *self.cluster.ambush.lock() = None;
+        self.cluster.servers.iter().for_each(|server| server.set_deaf_percent(0));
         self.hosts.lock().iter().for_each(|host| host.process.set_fuse(None));
         if let Some(groups) = &self.cluster.groups {
             // Their servers tick all the while, and no fault of a client there lasts longer.

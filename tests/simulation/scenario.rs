@@ -14,6 +14,7 @@ use memory_server::pool::Geometry;
 use crate::cells::Mix;
 use crate::faults::Fault;
 use crate::group::{Blow, Replication, TICK};
+use crate::janitor::{UPKEEP_ONE_IN, UPKEEP_THEME, Upkeep};
 use crate::keys::KeyStyle;
 use crate::server::{MAPPED, QUEUED, Reach};
 
@@ -38,6 +39,8 @@ pub enum Subject {
     Replication,
     /// Those that have transactions and expiry.
     Transactions,
+    /// Those that have sweeps and moves.
+    Upkeep,
 }
 
 impl Subject {
@@ -47,6 +50,11 @@ impl Subject {
             Self::All => (0, THEMES),
             Self::Replication => (FIRST_REPLICATED_THEME, THEMES),
             Self::Transactions => (FIRST_CELLS_THEME, FIRST_REPLICATED_THEME),
+            Self::Upkeep if place.is_multiple_of(2) => return place / 2 * THEMES + UPKEEP_THEME,
+            Self::Upkeep => {
+                return ((place / 2 / THEMES + 1) * UPKEEP_ONE_IN - 1) * THEMES
+                    + place / 2 % THEMES;
+            }
         };
         place / (end - first) * THEMES + first + place % (end - first)
     }
@@ -57,6 +65,7 @@ impl Subject {
             Self::All => true,
             Self::Replication => mark >= Mark::MirrorPromoted,
             Self::Transactions => (Mark::IntentsPlaced..=Mark::AdditionsCombined).contains(&mark),
+            Self::Upkeep => (Mark::LeakReaped..=Mark::NodeRetired).contains(&mark),
         }
     }
 }
@@ -77,6 +86,8 @@ pub enum Action {
     Manage,
     /// Opens, drops or looks for one tree that is never used.
     OpenOrDrop,
+    /// Writes to one of the other trees, through a handle that it keeps until that fails.
+    Linger,
     /// Opens the main tree afresh.
     Reopen,
     /// Uses the [cells](crate::cells).
@@ -102,7 +113,7 @@ impl Sizes {
 
     /// The settings of a patient client.
     pub fn tuning(self) -> Tuning {
-        Tuning { tiny: self == Self::Tiny, timeout: PATIENCE, ..Tuning::default() }
+        Tuning { tiny: self == Self::Tiny, timeout: PATIENCE, tends: false, ..Tuning::default() }
     }
 }
 
@@ -130,6 +141,8 @@ pub struct Scenario {
     pub preloaded: bool,
     /// Whether another client asks for a sweep part-way, which must wait until all have left.
     pub collector: bool,
+    /// The sweeps and moves that run beside the workers.
+    pub upkeep: Option<Upkeep>,
     /// Whether clients are closed while their tasks work, and others take their places.
     pub departures: bool,
     /// Whether every client frees and leases one block at a time.
@@ -329,7 +342,7 @@ impl Scenario {
     }
 
     /// Splits and merges side by side, many of which are held up or cut short.
-    fn race_merges(&mut self, rng: &mut Rng) {
+    pub fn race_merges(&mut self, rng: &mut Rng) {
         if !self.faults.is_empty() {
             self.faults = vec![Fault::BrokenBatch, pick(rng, &[Fault::BrokenBatch, Fault::Death])];
             self.fault_per_mille = 150;
@@ -354,7 +367,7 @@ impl Scenario {
     }
 
     /// Splits and bulk loads that take the blocks which merges have only just freed.
-    fn churn_nodes(&mut self, rng: &mut Rng) {
+    pub fn churn_nodes(&mut self, rng: &mut Rng) {
         self.race_merges(rng);
         (self.servers, self.reuses_at_once, self.departures) = (1, true, false);
         self.geometry.lock_count = pick(rng, &[1, 64, 64, 64]);
@@ -480,6 +493,7 @@ impl Scenario {
             collector: rng.u8(..8) == 0,
             departures: rng.u8(..8) == 0,
             mix: None,
+            upkeep: None,
             reuses_at_once: false,
             actions: 240 + 3 * key_count as u32,
             weights: weights.map(|(action, weights)| (action, pick(rng, weights))).into(),
@@ -497,7 +511,9 @@ impl Scenario {
     pub fn draw_tuning(&self, rng: &mut Rng) -> Tuning {
         let impatient = self.faults.contains(&Fault::Impatience) && rng.bool();
         let timeout = if impatient { Duration::from_micros(rng.u64(30..2000)) } else { PATIENCE };
-        let tuning = Tuning { timeout, tree_format: self.tree_format, ..self.sizes.tuning() };
+        let tends = self.upkeep.is_some();
+        let tuning =
+            Tuning { timeout, tends, tree_format: self.tree_format, ..self.sizes.tuning() };
         if self.sizes == Sizes::Shipped {
             return tuning;
         }

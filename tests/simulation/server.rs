@@ -49,6 +49,8 @@ struct State {
     links: BTreeMap<SessionId, SimFabric>,
     crashes: u32,
     full: bool,
+    deaf_percent: u8,
+    is_stopped: bool,
     calls: u64,
 }
 
@@ -65,8 +67,15 @@ impl Server {
             Identity { pool: PoolId(sim.random() | 1), node: NodeId(node), cluster: "sim".into() };
         let pool = Pool::format(memory.clone(), geometry, identity).expect("a valid geometry");
         let target = Target { memory, locks: pool.locks() };
-        let state =
-            State { pool: Some(pool), links: BTreeMap::new(), crashes: 0, full: false, calls: 0 };
+        let state = State {
+            pool: Some(pool),
+            links: BTreeMap::new(),
+            crashes: 0,
+            full: false,
+            deaf_percent: 0,
+            is_stopped: false,
+            calls: 0,
+        };
         Arc::new(Self {
             address: format!("node{node}:1"),
             sim: sim.clone(),
@@ -93,7 +102,7 @@ impl Server {
     }
 
     pub async fn await_no_sessions(&self) {
-        while !self.info().is_ok_and(|info| info.sessions == 0) {
+        while !self.is_stopped() && !self.info().is_ok_and(|info| info.sessions == 0) {
             self.sim.sleep(Duration::from_millis(1)).await;
         }
     }
@@ -123,6 +132,20 @@ impl Server {
         self.state.lock().full = full;
     }
 
+    /// Sets how often a session is not told that a round has begun, and is fenced a little later.
+    pub fn set_deaf_percent(&self, percent: u8) {
+        self.state.lock().deaf_percent = percent;
+    }
+
+    pub fn stop_for_good(&self) {
+        self.crash();
+        self.state.lock().is_stopped = true;
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state.lock().is_stopped
+    }
+
     /// Loses all that is not in the pool. Verbs that a NIC or a server thread runs stop with the
     /// server, but a client that maps the pool goes on until it notices.
     pub fn crash(&self) {
@@ -133,8 +156,8 @@ impl Server {
     }
 
     pub fn restart(&self) {
-        let State { pool, links, .. } = &mut *self.state.lock();
-        if pool.is_none() {
+        let State { pool, links, is_stopped, .. } = &mut *self.state.lock();
+        if pool.is_none() && !*is_stopped {
             let reopened = Pool::reopen(self.target.memory.clone()).expect("the pool reopens");
             pool.insert(reopened).inherit(|id| links.get(&id).is_some_and(SimFabric::is_mapped));
         }
@@ -226,6 +249,11 @@ impl Attendant {
                 _ => Poll::Pending,
             });
             let notice = notice.await;
+            let deaf_percent = u64::from(self.server.state.lock().deaf_percent);
+            let is_news = notice.season.floor != 0 && latest.borrow().season.floor == 0;
+            if is_news && deaf_percent > 0 && sim.random() % 100 < deaf_percent {
+                return sim.sleep(Duration::from_micros(20 + sim.random() % 200)).await;
+            }
             sim.sleep(sim.hop()).await;
             latest.send_replace(notice);
         }

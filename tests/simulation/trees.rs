@@ -53,6 +53,24 @@ pub async fn manage(run: &Run, client: &AsyncClient, number: u32, rng: &mut Rng)
     }
 }
 
+/// Goes on overwriting long values in a tree that may have lost its name, and been swept since.
+pub async fn linger(
+    run: &Run,
+    client: &AsyncClient,
+    number: u32,
+    handle: &mut Option<AsyncTree>,
+    rng: &mut Rng,
+) {
+    let written = match handle {
+        Some(tree) => tree.put([b'w', rng.u8(..16)], run.fresh_value(rng)).await,
+        None => open(run, client, number, OTHER_TREES[0]).await.map(|tree| *handle = Some(tree)),
+    };
+    match written {
+        Err(Error::TreeDropped { .. }) => *handle = None,
+        written => _ = run.judge(Call::Allocates, written),
+    }
+}
+
 pub async fn open_or_drop(run: &Run, client: &AsyncClient, number: u32, rng: &mut Rng) {
     let name = OTHER_TREES[0];
     // Each creation excuses one sighting of the tree, so they are few and come from one worker.

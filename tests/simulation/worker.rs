@@ -27,6 +27,7 @@ pub struct Worker {
     client: AsyncClient,
     rng: Rng,
     tree: Option<AsyncTree>,
+    other: Option<AsyncTree>,
     cells: Option<[AsyncTree; 2]>,
 }
 
@@ -45,6 +46,7 @@ impl Worker {
             client: client.clone(),
             rng,
             tree: None,
+            other: None,
             cells: None,
         }
     }
@@ -67,8 +69,9 @@ impl Worker {
             if run.scenario.collector && turn == run.scenario.actions / 3 && run.is_first_sweep() {
                 run.send_collector(Duration::ZERO);
             }
-            if run.scenario.replication.is_some() && self.rng.u8(..8) == 0 {
-                // Copies take far longer to make than a run would otherwise last.
+            let is_slow = run.scenario.replication.is_some() || run.scenario.upkeep.is_some();
+            if is_slow && self.rng.u8(..8) == 0 {
+                // Copies and upkeep take far longer than a run would otherwise last.
                 run.cluster.sim.sleep(Duration::from_micros(self.rng.u64(..200))).await;
             }
             let action = self.draw_action();
@@ -148,6 +151,7 @@ impl Worker {
                 }
             }
             Action::Manage => trees::manage(run, client, *number, rng).await,
+            Action::Linger => trees::linger(run, client, *number, &mut self.other, rng).await,
             Action::OpenOrDrop => trees::open_or_drop(run, client, *number, rng).await,
             Action::Reopen | Action::Cells => unreachable!("handled above"),
         }

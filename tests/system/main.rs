@@ -33,4 +33,5 @@ mod space;
 mod stored_pools;
 mod support;
 mod transactions;
+mod upkeep;
 mod versions;

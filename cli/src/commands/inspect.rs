@@ -1,4 +1,4 @@
-//! `trees`, `drop`, `status`, `check` and `gc`: whole trees and servers.
+//! `trees`, `drop`, `status` and `check`: whole trees and servers.
 
 use farleaf::NodeStatus;
 use farleaf_common::units::format_size;
@@ -165,28 +165,4 @@ pub fn check(connection: &Connection, copies: bool, report: Report) -> Outcome {
         return Err(failure.and("`dump --salvage` saves all that can be read"));
     }
     printed
-}
-
-/// Frees leaked blocks.
-pub fn gc(connection: &Connection, report: Report) -> Outcome {
-    let swept = connection.client()?.gc()?;
-    for (node, why) in &swept.unreached {
-        terminal::say(format!("note: node {node} was not swept, and no tree uses it: {why}"));
-    }
-    if report.json {
-        let unreached =
-            swept.unreached.iter().map(|(node, why)| json!({ "node": node, "error": why }));
-        return terminal::print_json(&json!({
-            "blocks_freed": swept.blocks_freed,
-            "bytes_freed": swept.bytes_freed,
-            "bytes_used": swept.bytes_used,
-            "unreached": Vec::from_iter(unreached),
-        }));
-    }
-    terminal::print(format!(
-        "freed {} ({}); the trees hold {}",
-        counted(swept.blocks_freed, "block", "blocks"),
-        format_size(swept.bytes_freed),
-        format_size(swept.bytes_used)
-    ))
 }

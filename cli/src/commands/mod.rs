@@ -1,14 +1,17 @@
 //! One function for each command.
 
 pub mod backup;
+mod census;
 mod copies;
 pub mod doctor;
 pub mod entry;
 mod inspect;
 pub mod load;
 pub mod scan;
+pub mod upkeep;
 
 use clap::CommandFactory;
+use farleaf::Client;
 
 use crate::args::{Cli, Command};
 use crate::failure::Outcome;
@@ -39,12 +42,18 @@ pub fn run(cli: Cli) -> Outcome {
         Command::Load(load) => load.run(connection),
         Command::Dump(dump) => dump.run(connection),
         Command::Restore(restore) => restore.run(connection),
-        Command::Trees(report) => inspect::trees(connection, report),
+        Command::Trees { sizes: false, report } => inspect::trees(connection, report),
+        Command::Trees { sizes: true, report } => census::tree_sizes(connection, report),
+        Command::Sessions(report) => census::sessions(connection, report),
         Command::Drop { name } => inspect::drop_tree(connection, &name),
         Command::Status(report) => inspect::status(connection, report),
         Command::Check { copies, report } => inspect::check(connection, copies, report),
         Command::Switchover { node, report } => copies::switchover(connection, node, report),
-        Command::Gc(report) => inspect::gc(connection, report),
+        Command::Gc(upkeep) => upkeep.gc(connection),
+        Command::Compact(upkeep) => upkeep.make_moves(connection, Client::compact),
+        Command::Rebalance(upkeep) => upkeep.make_moves(connection, Client::rebalance),
+        Command::Drain { node, upkeep } => upkeep.drain(connection, node),
+        Command::Forget { node, upkeep } => upkeep.forget(connection, node),
         Command::Doctor(doctor) => doctor.run(connection),
         Command::Completions { shell } => {
             // The generator panics if its writer fails, so it is given one that cannot.

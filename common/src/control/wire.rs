@@ -183,7 +183,9 @@ mod tests {
     use crate::block::{Lent, Returned, Tag};
     use crate::control::group::{Member, PoolSpec, Post, Role, View};
     use crate::control::peer::{Answer, CHUNK_BYTES, Call, Change, Words};
-    use crate::control::upkeep::{Chore, Extent, Finding, MAX_VISITORS_PER_MESSAGE, Season, Visitor};
+    use crate::control::upkeep::{
+        Chore, Extent, Finding, MAX_VISITORS_PER_MESSAGE, Season, Visitor,
+    };
     use crate::control::{MAX_BLOCKS_PER_MESSAGE, MAX_ORDERS, Order, SessionState};
     use crate::ids::{CopyId, Incarnation, NodeId, PoolId};
 
@@ -226,7 +228,10 @@ mod tests {
             Request::Surrender,
             Request::SwitchOver,
             Request::Chore(Chore::Begin { number: 1, is_strict: true, is_asked: false }),
-            Request::Chore(Chore::Keep(vec![Extent { offset: 8, bytes: 32 }; MAX_BLOCKS_PER_MESSAGE])),
+            Request::Chore(Chore::Keep(vec![
+                Extent { offset: 8, bytes: 32 };
+                MAX_BLOCKS_PER_MESSAGE
+            ])),
         ];
         requests.into_iter().map(ToServer::Request).for_each(survives);
         survives(ToServer::Open { fabric: FabricKind::Rdma, payload: vec![1, 2] });
@@ -258,7 +263,11 @@ mod tests {
             Reply::Root(3),
             Reply::Promised { nanos: 4 },
             Reply::Found(Finding::Visitors(vec![
-                Visitor { host: "h".repeat(256), pid: Some(1), ..Visitor::default() };
+                Visitor {
+                    host: "h".repeat(256),
+                    pid: Some(1),
+                    ..Visitor::default()
+                };
                 MAX_VISITORS_PER_MESSAGE
             ])),
         ];

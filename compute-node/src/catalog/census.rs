@@ -10,9 +10,9 @@ use farleaf_common::ids::SessionId;
 use super::Catalog;
 use super::job::Job;
 use crate::cluster::Directory;
+use crate::cluster::op::Fault;
 use crate::cluster::op::{Cancel, Op, retry};
 use crate::cluster::port::{Port, Queued};
-use crate::cluster::op::Fault;
 use crate::{Error, Result};
 
 /// One client's session with one server, as [`Client::sessions`](crate::Client::sessions) found it.
@@ -79,7 +79,8 @@ impl Catalog {
                         host: Some(visitor.host).filter(|host| !host.is_empty()),
                         pid: visitor.pid,
                         fabric: visitor.fabric,
-                        age: (!opened.is_zero()).then(|| cluster.host.wall_clock().saturating_sub(opened)),
+                        age: (!opened.is_zero())
+                            .then(|| cluster.host.wall_clock().saturating_sub(opened)),
                         leased_bytes: visitor.idle_bytes,
                         is_outdated: visitor.is_old,
                         is_own: visitor.session == own,
@@ -95,7 +96,8 @@ impl Catalog {
         let mut sizes = Vec::new();
         for name in self.list_trees(job.cancel.clone()).await? {
             let Some(tree) = self.find_listed(&name, &job.cancel).await? else { continue };
-            let (mut size, mut walk) = (TreeSize { name, ..TreeSize::default() }, tree.walk(&job.cancel));
+            let (mut size, mut walk) =
+                (TreeSize { name, ..TreeSize::default() }, tree.walk(&job.cancel));
             loop {
                 let stops = match walk.next().await {
                     Ok(Some(stops)) => stops,

@@ -39,7 +39,8 @@ impl Catalog {
 
 /// The size of every block that could hold a node.
 fn node_sizes(tiny: bool) -> BTreeSet<u32> {
-    let slotted = (16..=128).step_by(16).map(|width| Shape::new(TreeFormat::Slotted, 0, width, tiny));
+    let slotted =
+        (16..=128).step_by(16).map(|width| Shape::new(TreeFormat::Slotted, 0, width, tiny));
     let packed = Shape::new(TreeFormat::Mixed, 0, 16, tiny).map(|shape| shape.packed());
     let sizes = slotted.chain([packed]).flatten().flat_map(|it| [it.leaf_bytes(), it.inner_bytes]);
     sizes.map(|bytes| block_size(bytes as u32)).collect()
@@ -135,7 +136,10 @@ impl Round {
             for (addr, bytes) in stops.iter().flat_map(|stop| stop.blocks()) {
                 // Clients may be at work there, and have passed no barrier.
                 if let Some((node, why)) = self.unreached.get(&addr.region()) {
-                    return Err(unseen(*node, &format!("it did not answer when the sweep began: {why}")));
+                    return Err(unseen(
+                        *node,
+                        &format!("it did not answer when the sweep began: {why}"),
+                    ));
                 }
                 total += u64::from(bytes);
                 let extent = Extent { offset: addr.offset(), bytes };
@@ -193,7 +197,8 @@ impl Round {
     async fn reap_node(&self, session: &Arc<Session>, offset: u64) -> Result<Reply> {
         let (cluster, mut op) = (&self.catalog.cluster, self.job.op());
         let addr = FarAddr::new(session.region, offset);
-        let mut guard = retry!(cluster, op, Guard::lock(Queued(cluster), &op, addr, &mut [0; 8]).await)?;
+        let mut guard =
+            retry!(cluster, op, Guard::lock(Queued(cluster), &op, addr, &mut [0; 8]).await)?;
         // If the lock is a later session's, this one has ended and the request fails.
         let reply = session.chore(Chore::Reap(vec![offset])).await;
         guard.unlock().await;

@@ -6,8 +6,8 @@ use farleaf_common::probe::{Mark, mark};
 use futures_util::future::BoxFuture;
 
 use super::{Catalog, Job};
-use crate::format::note::Ticket;
 use crate::cluster::op::Cancel;
+use crate::format::note::Ticket;
 use crate::index::Index;
 use crate::index::ledger::Registrar;
 use crate::{Result, TreeOptions};
@@ -45,7 +45,12 @@ impl Catalog {
     }
 
     /// Unless it `is_thorough`, it leaves readers to undo the intents that did not commit.
-    async fn finish_tickets(&self, tickets: &[Ticket], is_thorough: bool, cancel: &Cancel) -> Result<bool> {
+    async fn finish_tickets(
+        &self,
+        tickets: &[Ticket],
+        is_thorough: bool,
+        cancel: &Cancel,
+    ) -> Result<bool> {
         if tickets.is_empty() {
             return Ok(false);
         }

@@ -17,7 +17,6 @@ pub const MIN_UPKEEP_RATE: u64 = 64 << 10;
 const DEFAULT_RATE: u64 = 64 << 20;
 /// It rests this many times as long as it works, so that clients keep most of a busy server.
 const REST_PER_WORK: u32 = 3;
-const SHORTEST_REST: Duration = Duration::from_millis(1);
 const LONGEST_REST: Duration = Duration::from_millis(100);
 
 /// The settings of a [sweep](crate::Client::sweep) or a move.
@@ -106,12 +105,14 @@ impl Job {
         is_asked: bool,
     ) -> Result<Arc<Self>> {
         if let Some(rate) = options.rate.filter(|&rate| rate < MIN_UPKEEP_RATE) {
-            let why = format!("the rate of upkeep must be 64 KiB a second or more, not {rate} bytes");
+            let why =
+                format!("the rate of upkeep must be 64 KiB a second or more, not {rate} bytes");
             return Err(Error::invalid(why));
         }
         let (is_hurried, must_yield, progress) = Default::default();
         let (pace, cluster) = (Mutex::new((cluster.host.now(), Duration::ZERO)), cluster.clone());
-        let job = Self { cluster, options, cancel, is_asked, is_hurried, must_yield, progress, pace };
+        let job =
+            Self { cluster, options, cancel, is_asked, is_hurried, must_yield, progress, pace };
         Ok(Arc::new(job))
     }
 
@@ -138,19 +139,20 @@ impl Job {
 
     /// Rests as long as is due for the work since the last call, which read or moved `bytes`.
     pub async fn rest(&self, bytes: u64) -> Result<()> {
-        let host = &self.cluster.host;
+        // Shorter rests are saved up.
+        let (host, shortest) = (&self.cluster.host, self.cluster.tuning.upkeep_period / 100);
         let (since, owed) = *self.pace.lock();
         let worked = host.now().saturating_sub(since);
         let rate = self.options.rate.unwrap_or(DEFAULT_RATE);
         let at_rate = Duration::from_secs_f64(bytes as f64 / rate as f64).saturating_sub(worked);
         let mut owed = owed + at_rate.max(worked.min(LONGEST_REST) * REST_PER_WORK);
         yield_once().await;
-        while owed >= SHORTEST_REST && !self.is_hurried.load(Relaxed) {
+        while owed >= shortest && !self.is_hurried.load(Relaxed) {
             self.check()?;
             host.sleep(owed.min(LONGEST_REST)).await;
             owed = owed.saturating_sub(LONGEST_REST);
         }
-        *self.pace.lock() = (host.now(), owed.min(SHORTEST_REST));
+        *self.pace.lock() = (host.now(), owed.min(shortest));
         self.check()
     }
 }

@@ -98,7 +98,8 @@ impl Catalog {
     /// Tells every client, now and later, that a region has left.
     pub(super) async fn list_as_retired(&self, region: &Region, fate: Fate) -> Result<()> {
         let word = FATES.into_iter().find(|(it, _)| *it == fate).map_or("", |(_, word)| word);
-        let value = [&region.node.0.to_le_bytes()[..], &region.pool.0.to_le_bytes(), word.as_bytes()];
+        let value =
+            [&region.node.0.to_le_bytes()[..], &region.pool.0.to_le_bytes(), word.as_bytes()];
         let (key, value) = (region_key(region.id), value.concat());
         let put = || async {
             self.index.write(&mut Op::new(&self.cluster), &key, Change::put(&value)).await

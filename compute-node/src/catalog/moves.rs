@@ -65,7 +65,8 @@ impl Catalog {
     pub async fn compact(self: &Arc<Self>, job: &Arc<Job>) -> Result<MoveReport> {
         let mut total = MoveReport::default();
         for _ in 0..if job.options.is_dry_run { 1 } else { MAX_COMPACTIONS } {
-            let compacted = self.in_asked_round(job, true, |it| it.compact(WANTED_HOLE_BYTES).boxed());
+            let compacted =
+                self.in_asked_round(job, true, |it| it.compact(WANTED_HOLE_BYTES).boxed());
             let report = compacted.await?;
             total.add(&report);
             if report.bytes_moved * 16 <= total.bytes_moved {
@@ -91,7 +92,8 @@ impl Round {
                     Finding::Extents { extents, next } => Some((extents, next)),
                     _ => None,
                 };
-                let (extents, after) = session.ask(Chore::Withhold { from, wanted_bytes }, read).await?;
+                let (extents, after) =
+                    session.ask(Chore::Withhold { from, wanted_bytes }, read).await?;
                 next = after.filter(|&after| after > from);
                 let stretch = |Extent { offset, bytes }| (FarAddr::new(id, offset), bytes);
                 closed.extend(extents.into_iter().map(stretch));
@@ -136,7 +138,9 @@ impl Round {
                 && self.catalog.is_listed(&tree).await?
             {
                 return Err(match error {
-                    Error::Corrupt { reason } => Error::corrupt(format!("in {}, {reason}", describe(&tree))),
+                    Error::Corrupt { reason } => {
+                        Error::corrupt(format!("in {}, {reason}", describe(&tree)))
+                    }
                     error => error,
                 });
             }

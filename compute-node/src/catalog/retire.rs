@@ -110,7 +110,9 @@ async fn has_part_in(tree: &Index, region: &Region, job: &Job) -> Result<bool> {
     loop {
         match walk.next().await {
             Ok(Some(stops)) if stops.iter().any(|stop| stop.names(region.id)) => return Ok(true),
-            Ok(Some(stops)) => job.rest(stops.iter().map(|it| u64::from(it.block().1)).sum()).await?,
+            Ok(Some(stops)) => {
+                job.rest(stops.iter().map(|it| u64::from(it.block().1)).sum()).await?
+            }
             Ok(None) | Err(Error::TreeDropped { .. }) => return Ok(false),
             // It is broken already, or another node that is down hides the rest of it.
             Err(Error::Unavailable { .. } | Error::DataLost { .. } | Error::Corrupt { .. }) => {
@@ -131,7 +133,9 @@ impl Round {
                 let reason = format!("{why}; if it is gone for good, `farleaf forget` retires it");
                 return Err(Error::Unavailable { node: *node, reason });
             }
-            _ => return Err(needed(format!("the pool of {node} is gone, so nothing can be moved"))),
+            _ => {
+                return Err(needed(format!("the pool of {node} is gone, so nothing can be moved")));
+            }
         };
         let cluster = self.catalog.cluster.clone();
         let mut plan = Exodus { cluster, from: region.id, is_pinned: false };
@@ -154,7 +158,8 @@ impl Round {
             let trees = Vec::from_iter(pass.wished_in).join(", ");
             if let Some(&bytes) = pass.unplaced.get(&region.id).filter(|_| idle_passes > 0) {
                 let moved = format_size(total.bytes_moved);
-                let holders = format!("{node} stays, with parts of {trees}, after {moved} had moved");
+                let holders =
+                    format!("{node} stays, with parts of {trees}, after {moved} had moved");
                 return Err(Error::PoolFull { bytes, holders });
             } else if plan.is_pinned && idle_passes > 0 {
                 return Err(needed(format!(

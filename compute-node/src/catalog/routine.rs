@@ -65,7 +65,8 @@ impl Catalog {
     /// Starts whatever the servers say is due, if the cluster has rested.
     pub(super) fn tend(&self) {
         let (cluster, period) = (&self.cluster, self.cluster.tuning.upkeep_period);
-        let seasons = Vec::from_iter(self.sessions_in(Placement::Anywhere).iter().map(|it| it.season()));
+        let seasons =
+            Vec::from_iter(self.sessions_in(Placement::Anywhere).iter().map(|it| it.season()));
         let connected = (Duration::ZERO, self.routine.lock().connected);
         let (took, ended) = cluster.seasons.last_round().unwrap_or(connected);
         let rested = cluster.host.now().saturating_sub(ended);
@@ -76,7 +77,8 @@ impl Catalog {
         }
         let is_patient = rested < period * PATIENT_PERIODS;
         let needs_sweep = seasons.iter().any(|it| it.needs_sweep || it.has_leaks && !is_patient);
-        if !(needs_sweep && self.start(Task::Sweep)) && seasons.iter().any(|it| it.needs_compaction) {
+        if !(needs_sweep && self.start(Task::Sweep)) && seasons.iter().any(|it| it.needs_compaction)
+        {
             self.start(Task::Compact(MAX_NODE_BYTES as u32));
         }
     }
@@ -99,9 +101,12 @@ impl Catalog {
 
     async fn carry_out(self: Arc<Self>, task: Task, job: Arc<Job>) {
         let done = match task {
-            Task::Sweep => self.in_round(&job, true, |round| round.sweep().boxed()).await.map(|swept| {
-                swept.inspect(|it| log!(info, bytes = it.bytes_freed, "swept up leaked blocks"));
-            }),
+            Task::Sweep => {
+                self.in_round(&job, true, |round| round.sweep().boxed()).await.map(|swept| {
+                    swept
+                        .inspect(|it| log!(info, bytes = it.bytes_freed, "swept up leaked blocks"));
+                })
+            }
             Task::Compact(size) => {
                 let moved = self.in_round(&job, true, |round| round.compact(size).boxed()).await;
                 moved.map(|it| _ = it.inspect(|it| log!(info, bytes = it.bytes_moved, "compacted")))
@@ -143,7 +148,8 @@ impl Catalog {
         let will_help = may_wait
             && patience > cluster.tuning.timeout / 32
             && !pools.iter().any(|pool| pool.is_rebuilding)
-            && (is_withheld || tasks.into_iter().flatten().any(|it| is_running() || self.start(it)));
+            && (is_withheld
+                || tasks.into_iter().flatten().any(|it| is_running() || self.start(it)));
         if !will_help {
             return Err(explain(&pools, is_running()));
         }
@@ -176,7 +182,10 @@ fn explain(pools: &[Figures], is_running: bool) -> String {
         (sum(|pool| pool.leased), "are leased to clients"),
         (sum(|pool| pool.leaked), "may be leaked, which `farleaf gc` frees"),
         (sum(|it| if it.is_shut { 0 } else { it.free }), "are free in shorter pieces"),
-        (sum(|it| if it.is_shut { it.free } else { 0 }), "are free on a node that is being drained"),
+        (
+            sum(|it| if it.is_shut { it.free } else { 0 }),
+            "are free on a node that is being drained",
+        ),
     ];
     let trees = sum(|pool| pool.used).saturating_sub(others[0].0.saturating_add(others[1].0));
     let mut parts = vec![format!("trees hold {}", format_size(trees))];

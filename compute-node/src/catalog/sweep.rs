@@ -205,7 +205,12 @@ impl Catalog {
             region.copies.lock().clone_from(&known.copies.lock());
         }
 
-        let others: Vec<_> = cluster.all_regions().skip(1).filter(|it| !it.is_retired()).map(|region| region.id).collect();
+        let others: Vec<_> = cluster
+            .all_regions()
+            .skip(1)
+            .filter(|it| !it.is_retired())
+            .map(|region| region.id)
+            .collect();
         let begun = join_all(others.iter().map(|&id| begin(cluster, id))).await;
         for (id, begun) in others.into_iter().zip(begun) {
             match begun {

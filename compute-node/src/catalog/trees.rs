@@ -233,6 +233,7 @@ impl Catalog {
 
     /// The name is gone whatever happens here, and a sweep frees whatever this cannot.
     async fn destroy(&self, name: &str, listed: &[u8]) {
+        mark(Mark::NameRemoved);
         if let Err(error) = async { self.tree(name, listed)?.destroy().await }.await {
             log!(warn, %error, "part of the dropped tree {name:?} is left for a sweep");
             let zero = self.cluster.region(CATALOG_REGION).and_then(|region| region.session());

@@ -168,10 +168,7 @@ impl Cluster {
         Err(Fault::Stock(size, placement))
     }
 
-    pub fn candidates(
-        &self,
-        placement: Placement,
-    ) -> impl Iterator<Item = &Arc<Region>> + Clone {
+    pub fn candidates(&self, placement: Placement) -> impl Iterator<Item = &Arc<Region>> + Clone {
         self.all_regions().filter(move |region| match placement {
             Placement::Only(id) => region.id == id,
             Placement::Anywhere | Placement::Near(_) => !region.is_retired(),

@@ -1,14 +1,14 @@
 //! A region, and how a session with its server is opened: once, however many threads ask.
 
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use farleaf_common::control::ServerInfo;
 use farleaf_common::control::upkeep::Chore;
-use farleaf_common::probe::{Mark, mark};
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, PoolId, RegionId};
+use farleaf_common::probe::{Mark, mark};
 use farleaf_fabric::sync::Mutex;
 use farleaf_fabric::{BoxFuture, ConnectError, log};
 use futures_util::FutureExt;
@@ -140,7 +140,8 @@ impl Region {
 
     fn lost(&self) -> Error {
         if self.fate() == Some(Fate::Forgotten) {
-            let reason = "it has been forgotten; drop the trees that used it and restore them from dumps";
+            let reason =
+                "it has been forgotten; drop the trees that used it and restore them from dumps";
             return Error::DataLost { node: self.node.0, reason: reason.into() };
         }
         let cure = if self.id == CATALOG_REGION {
@@ -239,7 +240,8 @@ impl Cluster {
         }
         wanted()?;
         let unless_lost = |error| if self.is_superseded(region) { region.lost() } else { error };
-        let dialled = if region.is_retired() { Err(region.lost()) } else { self.dial(region).await };
+        let dialled =
+            if region.is_retired() { Err(region.lost()) } else { self.dial(region).await };
         let (connection, mirrors) = match region.fate() {
             None => dialled.map_err(unless_lost)?,
             Some(Fate::Drained) => (void::connection(region), None),
@@ -266,6 +268,7 @@ impl Cluster {
 
     /// Whether it has been retired, or another pool has since joined under its node id.
     pub fn is_superseded(&self, region: &Region) -> bool {
-        region.is_retired() || self.all_regions().any(|later| later.id > region.id && later.node == region.node)
+        region.is_retired()
+            || self.all_regions().any(|later| later.id > region.id && later.node == region.node)
     }
 }

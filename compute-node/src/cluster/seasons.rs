@@ -125,7 +125,9 @@ impl Session {
         // A server knows the process at the other end of a Unix socket.
         if self.ready.is_none() {
             let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-            drop(self.chore(Chore::Introduce { host: host.trim().into(), pid: std::process::id() }));
+            drop(
+                self.chore(Chore::Introduce { host: host.trim().into(), pid: std::process::id() }),
+            );
         }
     }
 
@@ -204,7 +206,8 @@ impl Cluster {
         let mut wait = || {
             mark(Mark::BarrierWaited);
             pause = LONGEST_PAUSE.min(pause * 2);
-            (session.is_open() && session.season().barrier == barrier).then(|| self.host.sleep(pause))
+            (session.is_open() && session.season().barrier == barrier)
+                .then(|| self.host.sleep(pause))
         };
         fence(SeqCst);
         // Another barrier may be part-way through the first of these steps.

@@ -1,8 +1,8 @@
 //! A session with one server: its control calls, and all that ends with it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use farleaf_common::control::upkeep::Season;
 use farleaf_common::control::{FabricKind, Grant, Notice, Reply, Request, SessionState, Version};

@@ -77,7 +77,9 @@ impl Spares {
             let mut kept = self.mine().lock();
             kept.bytes += new.map_or(0, |new| u64::from(new.size));
             kept.blocks.extend(new.take());
-            let is_over = !kept.is_open || kept.blocks.len() > MAX_BLOCKS || kept.bytes > allowance / LISTS as u64;
+            let is_over = !kept.is_open
+                || kept.blocks.len() > MAX_BLOCKS
+                || kept.bytes > allowance / LISTS as u64;
             let Some(oldest) = is_over.then(|| kept.blocks.pop_front()).flatten() else { return };
             kept.bytes -= u64::from(oldest.size);
             drop(kept);

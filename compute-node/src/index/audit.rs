@@ -35,7 +35,8 @@ impl Index {
     /// Whether the block at `addr` is the node's own, or one of its records.
     pub(super) fn holds(&self, node: &Node, addr: FarAddr) -> bool {
         let leaf = (node.level == 0).then(|| self.leaf_of(node));
-        let mut records = leaf.into_iter().flat_map(|leaf| leaf.records().chain(leaf.low().record()));
+        let mut records =
+            leaf.into_iter().flat_map(|leaf| leaf.records().chain(leaf.low().record()));
         node.at.addr.plus(0) == addr || records.any(|record| record.addr == addr)
     }
 

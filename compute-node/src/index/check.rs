@@ -331,7 +331,11 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
         for node in run.iter().filter(|node| suspects.iter().any(|&it| index.holds(node, it))) {
             let mut op = Op::unless(&index.cluster, self.cancel);
             if self.unlent.len() < MAX_PROBLEMS {
-                self.unlent.extend(retry!(&index.cluster, op, index.surely_unlent(&op, node).await)?);
+                self.unlent.extend(retry!(
+                    &index.cluster,
+                    op,
+                    index.surely_unlent(&op, node).await
+                )?);
             }
         }
         Ok(())

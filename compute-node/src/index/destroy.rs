@@ -45,7 +45,12 @@ impl Index {
                 for node in join_all(kills).await {
                     let node = match node {
                         Ok(Some(node)) => node,
-                        Ok(None) | Err(Error::DataLost { .. } | Error::Corrupt { .. } | Error::TreeDropped { .. }) => continue,
+                        Ok(None)
+                        | Err(
+                            Error::DataLost { .. }
+                            | Error::Corrupt { .. }
+                            | Error::TreeDropped { .. },
+                        ) => continue,
                         Err(error) => return Err(error),
                     };
                     killed.insert(node.at);

@@ -24,8 +24,8 @@ use crate::format::node::{self, Route, Seal};
 use crate::format::page::Page;
 use crate::format::shape::{Key, Shape, WORD};
 use crate::format::sizes::{NARROW_BUCKET_BYTES, PACKED_BUCKET_BYTES};
-use crate::sync::epoch;
 use crate::latencies::Call;
+use crate::sync::epoch;
 use crate::{Bytes, Result};
 
 /// A key's value or its absence, unless the cache led to the wrong leaf or something was in the way.

@@ -163,7 +163,8 @@ impl Index {
     async fn merge(&self, op: &Op, parent: &Node, left: &Node, right: &Node) -> Attempt<bool> {
         let [left, right] =
             [left, right].map(|node| Target::likely(node.at, node.level, &node.range));
-        let ((mut left_guard, left), (mut right_guard, right)) = self.lock_pair(op, (left, right)).await?;
+        let ((mut left_guard, left), (mut right_guard, right)) =
+            self.lock_pair(op, (left, right)).await?;
         let image = match (&left, &right) {
             (Seen::Live(left), Seen::Live(right)) => self.merged_image(left, right),
             _ => None,

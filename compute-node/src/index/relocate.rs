@@ -115,7 +115,8 @@ impl Index {
         // freed, or is damaged and stays where `check` can name it.
         let wanted = ready.iter().map(|(old, _)| (*old, Part::Whole)).collect();
         let fetched = self.fetch(self.port(), wanted).await?;
-        let (mut guard, seen) = self.read_locked(op, Target::cached(leaf.at, 0, &leaf.range)).await?;
+        let (mut guard, seen) =
+            self.read_locked(op, Target::cached(leaf.at, 0, &leaf.range)).await?;
         let Seen::Live(node) = seen else {
             guard.unlock().await;
             return Ok(());
@@ -134,7 +135,8 @@ impl Index {
             let Some(value) = fetched.value(index, key) else { continue };
             let (addr, incarnation) = block.identity();
             let entry = if old.has_key {
-                let new = record::encode(shape, (addr, incarnation), (key, value), &mut block.image);
+                let new =
+                    record::encode(shape, (addr, incarnation), (key, value), &mut block.image);
                 Entry::Record(RecordRef { note: old.note, ..new })
             } else {
                 let at = (addr, incarnation.into());
@@ -172,7 +174,7 @@ impl Index {
         placement: Placement,
         moved: &mut Moved,
     ) -> Attempt<()> {
-        let (_hold, Node { at, level, ref range, .. }) = (self.cluster.hold(), stop.node);
+        let (_hold, &Node { at, level, ref range, .. }) = (self.cluster.hold(), &stop.node);
         let Some(mut copy) = self.block_for(op, (stop.block(), placement), moved).await? else {
             return Ok(());
         };
@@ -180,7 +182,8 @@ impl Index {
         if let Some(old) = stop.fence.filter(|_| follows(Rule::FenceMovesWithLeaf)) {
             let wish = ((old.addr, old.block_bytes()), placement);
             let Some(mut block) = self.block_for(op, wish, moved).await? else { return Ok(()) };
-            let new = record::encode(&self.shape, block.identity(), (&range.low, &[]), &mut block.image);
+            let new =
+                record::encode(&self.shape, block.identity(), (&range.low, &[]), &mut block.image);
             fence = Some(Fence::Long(new));
             blocks.push(block);
         }
@@ -189,7 +192,8 @@ impl Index {
         if left.link() != Some(at) {
             return Ok(());
         }
-        let targets = (Target::likely(left.at, level, &left.range), Target::cached(at, level, range));
+        let targets =
+            (Target::likely(left.at, level, &left.range), Target::cached(at, level, range));
         let ((mut left_guard, left), (mut guard, node)) = self.lock_pair(op, targets).await?;
         let (left, mut node) = match (left, node) {
             (Seen::Live(left), Seen::Live(node)) if left.link() == Some(at) => (left, node),
@@ -205,7 +209,8 @@ impl Index {
             let (leaf, left) = (self.leaf_of(&node), self.leaf_of(&left));
             copy = copy.for_leaf(leaf.shape);
             let (new, fence) = (copy.node(), fence.unwrap_or_else(|| leaf.low()));
-            copy.image = leaf::copy(leaf, new, Route::to(&self.shape, new, &node.range).seal, &fence);
+            copy.image =
+                leaf::copy(leaf, new, Route::to(&self.shape, new, &node.range).seal, &fence);
             leaf::relinked_header(left, new, &fence)
         } else {
             copy.image = node.draft(&node.hints()).build(&self.shape, copy.node());

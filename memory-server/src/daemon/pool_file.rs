@@ -30,7 +30,8 @@ const SERVER_BYTE: u64 = 0;
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// In place of a boot: the pool is whole in its file, and nobody has it open.
 const CLOSED: u64 = 0;
-const REBUILD: &str = "to save its trees, start the server once with --rebuild and run `farleaf gc`";
+const REBUILD: &str =
+    "to save its trees, start the server once with --rebuild and run `farleaf gc`";
 
 pub(super) struct PoolFile {
     path: PathBuf,
@@ -173,7 +174,10 @@ fn reopen(
     check_settings(&file, &header, settings, plan)?;
     let lineage = Lineage::of(&superblock);
     if settings.rebuild && (settings.is_replicated() || has_clients(&file)?) {
-        return Err("--rebuild needs a server with no --etcd, and no shm client that still maps the pool".into());
+        return Err(
+            "--rebuild needs a server with no --etcd, and no shm client that still maps the pool"
+                .into(),
+        );
     } else if lineage != Lineage::Single && !settings.is_replicated() && !settings.rebuild {
         return Err(
             "it is one copy of a replicated node, and may be out of date; start the server \
@@ -202,7 +206,10 @@ fn reopen(
         )
         .into());
     }
-    set_aside(&file, 0..if os::is_on_disk(path) { header.pool_bytes } else { header.tables_bytes()? })?;
+    set_aside(
+        &file,
+        0..if os::is_on_disk(path) { header.pool_bytes } else { header.tables_bytes()? },
+    )?;
     let memory = Memory::map(&file, header.pool_bytes)?.into();
     let pool = if is_void {
         tracing::warn!("the pool file does not hold a whole copy, and starts empty");
@@ -211,7 +218,8 @@ fn reopen(
         Pool::reopen_to_rebuild(memory, u64::from_le_bytes(random_bytes()?))?
     } else {
         let is_closed = last_boot == Some(CLOSED);
-        let verify = |pool: Pool| if is_closed { pool.verify_tables().map(|()| pool) } else { Ok(pool) };
+        let verify =
+            |pool: Pool| if is_closed { pool.verify_tables().map(|()| pool) } else { Ok(pool) };
         Pool::reopen(memory).and_then(verify).map_err(|error| match error {
             PoolError::Damaged(_) if lineage == Lineage::Single => format!("{error}; {REBUILD}"),
             PoolError::Damaged(_) => format!("{error}; if another copy is whole, remove this one"),

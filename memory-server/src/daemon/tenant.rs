@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use farleaf_common::control::upkeep::Visitor;
-use farleaf_common::control::{FabricKind, Version};
 use farleaf_common::control::wire::{ToClient, ToServer};
+use farleaf_common::control::{FabricKind, Version};
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::net::channel::{self, ChannelError, Stream};
 use futures_util::future::OptionFuture;
@@ -86,7 +86,8 @@ impl Tenant {
         let is_old = version == Version::First;
         let opened_millis = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let (session, fabric, host) = (self.id, Some(fabric), host.to_owned());
-        let visitor = Visitor { session, fabric, host, opened_millis, is_old, ..Visitor::default() };
+        let visitor =
+            Visitor { session, fabric, host, opened_millis, is_old, ..Visitor::default() };
         self.daemon.pool.lock().note_visitor(visitor);
         let end = match opened {
             Err(error) => error.into(),

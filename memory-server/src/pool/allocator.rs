@@ -73,7 +73,8 @@ impl Allocator {
         high_water: u64,
         words: impl Iterator<Item = u64>,
     ) -> Result<Self, PoolError> {
-        let mut this = Self { bitmap: Bitmap::new(layout, high_water), ..Self::with_no_holes(layout) };
+        let mut this =
+            Self { bitmap: Bitmap::new(layout, high_water), ..Self::with_no_holes(layout) };
         let mut passed = 0;
         for granules in bitmap::blocks(words) {
             let block = this.block(granules.clone()).ok_or_else(|| {
@@ -157,7 +158,8 @@ impl Allocator {
 
     /// Those that end after `offset`, which may be any number.
     pub fn blocks_from(&self, store: &Store, offset: u64) -> impl Iterator<Item = Block> {
-        let first = self.bitmap.next(store, offset.saturating_sub(self.layout.heap) / GRANULE_BYTES);
+        let first =
+            self.bitmap.next(store, offset.saturating_sub(self.layout.heap) / GRANULE_BYTES);
         std::iter::successors(first, |last| self.bitmap.next(store, last.end))
             .filter_map(|granules| self.block(granules))
     }

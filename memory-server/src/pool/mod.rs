@@ -35,7 +35,9 @@ use allocator::Allocator;
 pub use copy::Lineage;
 use follower::Follower;
 pub(crate) use layout::BOOT_AT;
-use layout::{FEATURES_AT, Format, Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT, REBUILDING, REPLICATED};
+use layout::{
+    FEATURES_AT, Format, Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT, REBUILDING, REPLICATED,
+};
 pub use layout::{Geometry, Header, Identity, MAX_SESSIONS, POOL_VERSION, SUPERBLOCK_BYTES};
 use notices::Notices;
 use rounds::Round;
@@ -151,14 +153,15 @@ impl Pool {
             return Err(PoolError::Damaged("a high-water mark is impossible".into()));
         }
         let (sessions, vacant) = sessions::recover(&store, layout, header.geometry.max_sessions)?;
-        let (upgrade, allocator) = if format == Format::Present && store.get(FEATURES_AT) == REBUILDING {
-            (None, Allocator::to_rebuild(layout))
-        } else if format == Format::Present {
-            (None, Allocator::recover(&store, layout)?)
-        } else {
-            let (upgrade, allocator) = Upgrade::plan(&mut store, &header, layout, format)?;
-            (Some(upgrade), allocator)
-        };
+        let (upgrade, allocator) =
+            if format == Format::Present && store.get(FEATURES_AT) == REBUILDING {
+                (None, Allocator::to_rebuild(layout))
+            } else if format == Format::Present {
+                (None, Allocator::recover(&store, layout)?)
+            } else {
+                let (upgrade, allocator) = Upgrade::plan(&mut store, &header, layout, format)?;
+                (Some(upgrade), allocator)
+            };
         if !follows(Rule::HighWaterMarks) {
             marks.into_iter().for_each(|at| store.set(at, 1));
         }
@@ -279,7 +282,10 @@ impl Pool {
             let count = (order.count.min(bytes_left / size) as usize).min(blocks_left);
             let mut blocks = self.allocator.allocate(&mut self.store, size, count);
             // Such a client cannot ask for what a compaction withholds.
-            while blocks.len() < count.min(1) && self.accounts.is_old(session) && self.allocator.withheld_bytes() > 0 {
+            while blocks.len() < count.min(1)
+                && self.accounts.is_old(session)
+                && self.allocator.withheld_bytes() > 0
+            {
                 self.allocator.reopen_half();
                 blocks = self.allocator.allocate(&mut self.store, size, count);
             }

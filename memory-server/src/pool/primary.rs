@@ -10,7 +10,9 @@ use farleaf_common::ids::SessionId;
 use farleaf_common::probe::{Rule, follows};
 
 use super::bitmap::GRANULE_BYTES;
-use super::layout::{HIGH_WATER_AT, LEAKED_AT, RETIRED_AT, ROUNDS_AT, NEXT_INCARNATION_AT, NEXT_SESSION_AT, ROOTS_AT};
+use super::layout::{
+    HIGH_WATER_AT, LEAKED_AT, NEXT_INCARNATION_AT, NEXT_SESSION_AT, RETIRED_AT, ROOTS_AT, ROUNDS_AT,
+};
 use super::store::MAX_RUN_BYTES;
 use super::{Pool, PoolError, sessions};
 
@@ -149,7 +151,9 @@ impl Pool {
             end = self.survey(end, MAX_RUN_BYTES as u64);
         }
         self.store.record(Change::Freed(touched / GRANULE_BYTES..self.layout.granules));
-        for at in [NEXT_SESSION_AT, NEXT_INCARNATION_AT, HIGH_WATER_AT, ROUNDS_AT, LEAKED_AT, RETIRED_AT] {
+        for at in
+            [NEXT_SESSION_AT, NEXT_INCARNATION_AT, HIGH_WATER_AT, ROUNDS_AT, LEAKED_AT, RETIRED_AT]
+        {
             self.restate(at..at + 8);
         }
         self.restate(ROOTS_AT..ROOTS_AT + 64);

@@ -13,8 +13,8 @@ use xxhash_rust::xxh3::Xxh3Default;
 use super::allocator::{Allocator, FIRST_INCARNATION};
 use super::bitmap::GRANULE_BYTES;
 use super::layout::{
-    BOOT_AT, COPY_AT, FEATURES_AT, Format, LEAKED_AT, Layout, NEXT_INCARNATION_AT,
-    NEXT_SESSION_AT, REBUILDING, RETIRED_AT, ROUNDS_AT, TABLES_SUM_AT,
+    BOOT_AT, COPY_AT, FEATURES_AT, Format, LEAKED_AT, Layout, NEXT_INCARNATION_AT, NEXT_SESSION_AT,
+    REBUILDING, RETIRED_AT, ROUNDS_AT, TABLES_SUM_AT,
 };
 use super::store::Store;
 use super::{Header, Pool, PoolError, SUPERBLOCK_BYTES, sessions};
@@ -133,7 +133,8 @@ impl Pool {
     /// The parts of the pool that have ever been used, some of which a client may read at any time.
     pub fn touched(&self) -> Vec<Range<u64>> {
         let (heap, log_bytes) = (self.layout.heap, self.layout.log_bytes);
-        let bytes = if self.is_rebuilding() { self.allocator.heap_bytes() } else { self.touched_bytes() };
+        let bytes =
+            if self.is_rebuilding() { self.allocator.heap_bytes() } else { self.touched_bytes() };
         let logs = self.sessions.values().map(|&place| self.log_at(place));
         logs.map(|log| log..log + log_bytes).chain(std::iter::once(heap..heap + bytes)).collect()
     }

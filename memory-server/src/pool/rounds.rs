@@ -66,7 +66,9 @@ impl Pool {
                 let granule = |at: u64| (at.saturating_sub(heap) / GRANULE_BYTES).min(granules);
                 for Extent { offset, bytes } in extents {
                     let end = offset.saturating_add(bytes.min(MAX_SPARED_BYTES).into());
-                    self.round.iter_mut().for_each(|it| it.kept.add_all(granule(offset)..granule(end)));
+                    self.round
+                        .iter_mut()
+                        .for_each(|it| it.kept.add_all(granule(offset)..granule(end)));
                 }
             }
             Chore::Reopen => self.allocator.reopen_half(),
@@ -98,7 +100,10 @@ impl Pool {
     ) -> Finding {
         let rival = self.round.as_ref().filter(|round| round.owner != owner);
         if let Some(rival) = rival.filter(|rival| rival.is_asked || !is_asked) {
-            return Finding::Busy(format!("{} is running other upkeep", self.describe(rival.owner)));
+            return Finding::Busy(format!(
+                "{} is running other upkeep",
+                self.describe(rival.owner)
+            ));
         } else if self.sweep.is_some() {
             return Finding::Busy("it is collecting garbage".into());
         }

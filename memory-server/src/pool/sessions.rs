@@ -165,7 +165,9 @@ impl Pool {
     fn is_still_wanted(&self, &Redo { target, image }: &Redo<'_>) -> bool {
         if self.is_rebuilding() {
             let end = target.saturating_add(image.len() as u64);
-            return target >= self.layout.heap && end <= self.header.pool_bytes && target.is_multiple_of(8);
+            return target >= self.layout.heap
+                && end <= self.header.pool_bytes
+                && target.is_multiple_of(8);
         }
         self.allocator.find(&self.store, target).is_some_and(|block| {
             let incarnation = self.store.get(block.offset).to_le_bytes();

@@ -69,8 +69,9 @@ impl Pool {
 
     pub(super) fn finish_sweep(&mut self, session: SessionId) -> Result<Reply, String> {
         let sweep = self.sweep.take_if(|sweep| sweep.owner == session).ok_or(NOT_SWEEPING)?;
-        let leaked =
-            Vec::from_iter(self.allocator.blocks(&self.store).filter(|block| !sweep.kept.has(block)));
+        let leaked = Vec::from_iter(
+            self.allocator.blocks(&self.store).filter(|block| !sweep.kept.has(block)),
+        );
         let (blocks, bytes) = (leaked.len() as u64, leaked.iter().map(Block::bytes).sum());
         leaked.into_iter().for_each(|block| self.erase_and_free(block));
         self.store.set(LEAKED_AT, 0);

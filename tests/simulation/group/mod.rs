@@ -137,9 +137,10 @@ impl Groups {
     }
 
     /// The size of each block that is handed out, once no client is left. Every copy must agree.
-    pub fn block_sizes(&self) -> Vec<u32> {
+    pub fn block_sizes(&self, nodes: usize) -> Vec<u32> {
         let mut sizes = Vec::new();
-        for members in self.members().expect("every node has its copies") {
+        for (node, members) in self.members().expect("every node has its copies").iter().enumerate()
+        {
             let (blocks, free_bytes) = members[0].allocation();
             for mirror in &members[1..] {
                 let theirs = mirror.allocation();
@@ -154,7 +155,7 @@ impl Groups {
                     mirror.address
                 );
             }
-            sizes.extend(blocks.into_iter().map(|(_, size)| size));
+            sizes.extend(blocks.into_iter().map(|(_, size)| size).filter(|_| node < nodes));
         }
         sizes
     }
