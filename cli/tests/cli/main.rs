@@ -6,3 +6,4 @@ mod edits;
 mod forms;
 mod loading;
 mod support;
+mod upkeep;

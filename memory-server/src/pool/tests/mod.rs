@@ -1,6 +1,7 @@
 mod copies;
 mod heap;
 mod notices;
+mod rounds;
 mod upgrade;
 
 use std::ops::Range;
