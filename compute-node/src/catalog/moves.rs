@@ -13,6 +13,7 @@ use super::Catalog;
 use super::job::Job;
 use super::round::{Round, Trees, describe, figures};
 use crate::cluster::blocks::Placement;
+use crate::cluster::session::{Session, unavailable};
 use crate::index::Index;
 use crate::index::relocate::{Moved, Wish};
 use crate::index::walk::Stop;
@@ -117,7 +118,8 @@ impl Round {
             for (&id, session) in &self.sessions {
                 let figures = figures(session).await?;
                 let heap = figures.used.saturating_add(figures.free);
-                heaps.extend((!figures.is_shut).then_some((id, figures.used, heap)));
+                let held = figures.used.saturating_sub(figures.leased);
+                heaps.extend((!figures.is_shut).then_some((id, held, heap)));
             }
             let Some(mut plan) = Balance::of(&heaps) else { break };
             let report = self.pass(&mut plan).await?.report;
@@ -147,6 +149,7 @@ impl Round {
         }
         for region in cluster.all_regions() {
             cluster.give_back(region).await;
+            region.session().inspect(Session::report_idle);
         }
         Ok(pass)
     }
@@ -175,7 +178,7 @@ impl Round {
             job.advance(|progress| progress.bytes_seen += seen);
             job.rest(stops.iter().map(|stop| u64::from(stop.block().1)).sum()).await?;
             if let Some(session) = self.sessions.values().find(|session| !session.is_open()) {
-                return Err(crate::cluster::session::unavailable(session.node, "a session ended"));
+                return Err(unavailable(session.node, "a session ended"));
             }
         }
         Ok(())

@@ -187,6 +187,7 @@ impl Round {
         let (mut number, mut lent_bytes) = (0, 0);
         for (region, opened) in regions.iter().zip(join_all(opened).await) {
             let session = match opened.and_then(|()| region.new_session()) {
+                _ if region.is_retired() => continue,
                 Ok(session) => session,
                 Err(error) if region.id == CATALOG_REGION => return Err(error),
                 Err(Error::DataLost { .. }) => continue,

@@ -197,10 +197,11 @@ impl Index {
         let ((mut left_guard, left), (mut guard, node)) = self.lock_pair(op, targets).await?;
         let (left, mut node) = match (left, node) {
             (Seen::Live(left), Seen::Live(node)) if left.link() == Some(at) => (left, node),
-            _ => {
+            (_, seen) => {
                 guard.unlock().await;
                 left_guard.unlock().await;
-                return Err(Fault::Again);
+                let Seen::Frozen(node) = seen else { return Err(Fault::Again) };
+                return Err(self.resolve(op, node).await);
             }
         };
         guard.session().check_copies().and(left_guard.session().check_copies())?;

@@ -33,7 +33,7 @@ pub(super) const REPLICATED: u64 = 1;
 /// Which copy a replicated pool is. Zero while it lacks anything.
 pub(super) const COPY_AT: u64 = FEATURES_AT + 8;
 /// The feature of a pool whose bitmap means nothing until a sweep has made it anew.
-pub(super) const REBUILDING: u64 = 2;
+pub(super) const REBUILDING: u64 = 1 << 8;
 /// The checksum of a closed pool's tables. Zero while it is open.
 pub(super) const TABLES_SUM_AT: u64 = COPY_AT + 8;
 pub(super) const NEXT_SESSION_AT: u64 = 256;

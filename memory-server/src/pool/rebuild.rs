@@ -26,11 +26,12 @@ impl Pool {
     /// A hash of all that the server goes by, but for the logs, which check themselves. Never zero.
     fn tables_sum(&self) -> u64 {
         let bitmap = &self.allocator.bitmap;
+        let words = if self.is_rebuilding() { 0 } else { bitmap.high_water() };
         let parts = [
             FEATURES_AT..TABLES_SUM_AT,
             NEXT_SESSION_AT..BOOT_AT,
             BOOT_AT + 8..self.layout.page_table,
-            bitmap.word_at(0)..bitmap.word_at(bitmap.high_water()),
+            bitmap.word_at(0)..bitmap.word_at(words),
         ];
         let (mut hasher, mut buffer) = (Xxh3Default::new(), [0; 4096]);
         for Range { start, end } in parts {

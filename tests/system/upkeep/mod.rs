@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use farleaf::{Client, Tree, TreeOptions, UpkeepOptions};
 use fastrand::Rng;
 
-use crate::support::patient_client;
+use crate::support::{eventually, patient_client};
 
 fn unpaced() -> UpkeepOptions {
     UpkeepOptions::new().rate(u64::MAX)
@@ -83,11 +83,11 @@ fn under_load<T>(url: &str, name: &str, keys: usize, work: impl FnOnce(&AtomicU6
             }
         });
         let _stop = Stop(&stop);
+        eventually("the load begins", || done.load(Relaxed) > 0);
         work(&done)
     });
     assert_eq!(tree.check().unwrap().problems, [""; 0]);
     let found = tree.iter().map(|entry| entry.unwrap().1.to_vec());
     assert!(found.eq((0..keys).map(|n| value(n, versions[n]))));
-    assert!(done.into_inner() > 0);
     result
 }

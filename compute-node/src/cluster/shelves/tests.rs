@@ -79,7 +79,7 @@ fn a_writer_that_needs_many_blocks_gathers_them_with_no_allowance() {
     for attempt in 0..10 {
         let taken = Vec::from_iter(std::iter::from_fn(|| shop.shelves.take(64).0));
         assert_eq!(taken.len(), attempt);
-        taken.into_iter().for_each(|lent| shop.shelves.put_back(64, lent));
+        taken.into_iter().for_each(|lent| assert!(shop.shelves.put_back(64, lent)));
         assert!(!shop.shelves.has_enough(64));
         shop.refill(64);
         shop.take(128);

@@ -22,7 +22,8 @@ fn pool() -> (Pool, [SessionId; 2]) {
 }
 
 fn lend(pool: &mut Pool, session: SessionId, size: u32, count: u32) -> Vec<Lent> {
-    let Reply::Blocks { blocks, .. } = pool.handle(session, Request::Allocate { size, count }) else {
+    let Reply::Blocks { blocks, .. } = pool.handle(session, Request::Allocate { size, count })
+    else {
         panic!()
     };
     blocks
@@ -94,7 +95,8 @@ fn a_round_ends_with_its_session_and_leaves_every_hole_as_it_was() {
 #[test]
 fn no_number_in_a_chore_makes_a_server_panic() {
     let numbers = [0, 1, 17, POOL_BYTES / 2, POOL_BYTES, u64::MAX - 15, u64::MAX];
-    for (is_rebuilding, offset) in [false, true].into_iter().flat_map(|it| numbers.map(|n| (it, n))) {
+    for (is_rebuilding, offset) in [false, true].into_iter().flat_map(|it| numbers.map(|n| (it, n)))
+    {
         for bytes in [0, 16, 64, u32::MAX] {
             let (mut pool, [owner, _]) = pool();
             lend(&mut pool, owner, 64, 100);
