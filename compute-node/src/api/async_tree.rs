@@ -16,6 +16,7 @@ use crate::format::keys::KeyRange;
 use crate::index::Index;
 use crate::index::get::Answer;
 use crate::index::write::{Change, Outcome};
+use crate::latencies::Call;
 use crate::{Bytes, CheckReport, Error, Result};
 
 /// A [`Tree`] with async methods. [`AsyncClient`](crate::AsyncClient) has an example, and says
@@ -60,7 +61,7 @@ impl AsyncTree {
             return Ok(value);
         }
         index.shape.admit(key, &[])?;
-        let mut op = Op::new(&index.cluster);
+        let (mut op, _timer) = (Op::new(&index.cluster), Bound::new(index.time(Call::Get)));
         if let Some(value) = Bound::new(index.try_get(key, spare)).await.ok_or(Error::Forked)? {
             return Ok(value);
         }

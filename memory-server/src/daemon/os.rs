@@ -3,8 +3,11 @@
 use std::fs::{self, File};
 use std::io;
 use std::net::IpAddr;
+use std::ops::Range;
 use std::path::{self, Path};
 
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -34,6 +37,18 @@ pub(super) fn memory_bytes() -> u64 {
 pub(super) fn available_bytes(file: &File) -> Option<u64> {
     let system = rustix::fs::fstatvfs(file).ok().filter(|system| system.f_blocks > 0)?;
     Some(system.f_bavail.saturating_mul(system.f_frsize))
+}
+
+/// Has the file system set aside room for some bytes of `file`, if it is of a kind that can.
+pub(super) fn set_aside(file: &File, bytes: Range<u64>) -> io::Result<()> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let len = bytes.end - bytes.start;
+    match retry_on_intr(|| fallocate(file, FallocateFlags::empty(), bytes.start, len)) {
+        Ok(()) | Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// Whether the file at `path`, or one made there, is known to be on neither tmpfs nor hugetlbfs.
