@@ -10,6 +10,8 @@
 //! ```
 
 mod builder;
+#[doc(hidden)]
+pub mod command;
 mod daemon;
 mod error;
 mod local;

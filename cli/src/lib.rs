@@ -14,6 +14,7 @@ mod print;
 mod read;
 mod terminal;
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
@@ -21,8 +22,11 @@ use clap::Parser;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
-fn main() -> ExitCode {
-    let cli = match args::Cli::try_parse() {
+/// Runs the command as the whole of this process, for the binary and for the Python package. It is
+/// not part of the stable API.
+#[doc(hidden)]
+pub fn main(arguments: Vec<OsString>) -> ExitCode {
+    let cli = match args::Cli::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) if error.use_stderr() => {
             // The message repeats arguments, which may have come from stored bytes.

@@ -1,5 +1,6 @@
 //! The `memory-server` command.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -9,10 +10,11 @@ use clap::{Args, Parser, ValueEnum};
 use farleaf_common::conf;
 use farleaf_common::units::{parse_duration, parse_size};
 use farleaf_common::url::{DEFAULT_CLUSTER, DEFAULT_PORT};
-use memory_server::{Error, FabricKind, Server, ServerBuilder};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
+
+use crate::{Error, FabricKind, Server, ServerBuilder};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -178,8 +180,9 @@ impl Flags {
     }
 }
 
-fn main() -> ExitCode {
-    let flags = Flags::parse();
+/// Runs the command as the whole of this process, for the binary and for the Python package.
+pub fn main(arguments: Vec<OsString>) -> ExitCode {
+    let flags = Flags::parse_from(arguments);
     let format = flags.log_format;
     start_logging(format);
     let Err(error) = serve(flags) else { return ExitCode::SUCCESS };
