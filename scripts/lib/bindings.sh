@@ -1,6 +1,9 @@
 # shellcheck shell=bash
 #
-# What the scripts for the Python package and the C library share. They source this after common.sh.
+# What the scripts for the Python package and the C library share.
+
+# shellcheck source=scripts/lib/common.sh
+. scripts/lib/common.sh
 
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 work=$(mktemp -d)
@@ -16,7 +19,8 @@ unset FARLEAF_URL FARLEAF_SECRET_FILE
 # example is what makes cargo choose the features that the tests have.
 build_bindings() {
     need_packages "${rdma_build_packages[@]}"
-    cargo build --locked --workspace --features rdma --lib --example rust_get "$@"
+    cargo build --locked --workspace --features rdma --target-dir "$target" \
+        --lib --bin memory-server --example rust_get
 }
 
 # need_venv FOLDER [ARGUMENT]...: makes a Python environment if there is none, and installs into it.
