@@ -6,7 +6,9 @@ import json
 import multiprocessing
 import os
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import PATIENCE, run_python, wait_until
@@ -68,6 +70,30 @@ def test_a_forked_child_goes_on_with_a_scan_and_its_close_leaves_the_servers_run
         in_child(child)
         assert [first, *scan] == keys
         assert tree["child"] == b"was here"
+
+
+def test_a_fork_may_come_while_other_threads_are_in_calls(client, tree):
+    stop = threading.Event()
+
+    def work():
+        while not stop.is_set():
+            tree.put_many(dict.fromkeys("abc", "v"))
+            tree.increment("n", 0)
+
+    def child():
+        tree.increment("n")
+        client.close()
+
+    with ThreadPoolExecutor(2) as pool:
+        workers = [pool.submit(work) for _ in range(2)]
+        try:
+            wait_until(lambda: "n" in tree)
+            for _ in range(5):
+                in_child(child)
+        finally:
+            stop.set()
+    assert [worker.exception() for worker in workers] == [None, None]
+    assert tree.increment("n", 0) == 5
 
 
 def test_a_transaction_that_forks_commits_only_in_the_parent(client, tree):
