@@ -10,8 +10,6 @@
 //! ```
 
 mod builder;
-#[doc(hidden)]
-pub mod command;
 mod daemon;
 mod error;
 mod local;

@@ -6,6 +6,12 @@ use std::process::ExitCode;
 
 use pyo3::prelude::*;
 
+// This cannot be part of the server's library. Its logs bring in serde_json, whose `PartialEq`s
+// would break type inference in programs that use that library.
+#[path = "../../memory-server/src/main.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod server;
+
 #[pyfunction]
 pub fn run_farleaf(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
     py.detach(|| finish(farleaf_cli::main(arguments)))
@@ -13,7 +19,7 @@ pub fn run_farleaf(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 
 #[pyfunction]
 pub fn run_memory_server(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
-    py.detach(|| finish(memory_server::command::main(arguments)))
+    py.detach(|| finish(server::run(arguments)))
 }
 
 /// Does what Rust's runtime does after `main`.

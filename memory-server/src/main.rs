@@ -10,11 +10,10 @@ use clap::{Args, Parser, ValueEnum};
 use farleaf_common::conf;
 use farleaf_common::units::{parse_duration, parse_size};
 use farleaf_common::url::{DEFAULT_CLUSTER, DEFAULT_PORT};
+use memory_server::{Error, FabricKind, Server, ServerBuilder};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
-
-use crate::{Error, FabricKind, Server, ServerBuilder};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -180,8 +179,12 @@ impl Flags {
     }
 }
 
-/// Runs the command as the whole of this process, for the binary and for the Python package.
-pub fn main(arguments: Vec<OsString>) -> ExitCode {
+fn main() -> ExitCode {
+    run(std::env::args_os().collect())
+}
+
+/// The Python package compiles this file too, and calls this.
+pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
     let flags = Flags::parse_from(arguments);
     let format = flags.log_format;
     start_logging(format);
