@@ -74,7 +74,8 @@ def load(stack: ExitStack, options: argparse.Namespace) -> tuple[list[Row], str]
     return rows, f"Python {platform.python_version()}, {peers} and {server}. {pages}"
 
 
-def measure(row: Row, keys: int, rounds: int) -> str:
+def measure(row: Row, keys: int, rounds: int) -> tuple[str, bool]:
+    """The row's line of the table, and whether it meets its target."""
     count = min(keys, row.operations)
 
     def rate(turn: c.Turn) -> float:
@@ -93,10 +94,8 @@ def measure(row: Row, keys: int, rounds: int) -> str:
         row.peer_name,
         shown(median(peers)),
         f"{median(ratios):.2f}× ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-        "ahead" if row.target == 1 else f"{row.target:.2f}×",
-        "met" if median(ratios) >= row.target else "**missed**",
     ]
-    return f"| {' | '.join(cells)} |"
+    return f"| {' | '.join(cells)} |", median(ratios) >= row.target
 
 
 def shown(rate: float) -> str:
@@ -121,7 +120,7 @@ def main() -> None:
     if min(options.keys, options.rounds) < 1:
         parser.error("--keys and --rounds must be at least 1")
 
-    lines = []
+    lines, misses = [], []
 
     def add(line: str) -> None:
         lines.append(line + "\n")
@@ -129,12 +128,16 @@ def main() -> None:
 
     with ExitStack() as stack:
         rows, setting = load(stack, options)
-        add("| keys a second | Farleaf | peer | its rate | ratio (range) | target | |")
-        add("| --- | --- | --- | --- | --- | --- | --- |")
+        add("| keys a second | Farleaf | peer | its rate | ratio (range) |")
+        add("| --- | --- | --- | --- | --- |")
         for row in rows:
-            add(measure(row, options.keys, options.rounds))
+            line, is_met = measure(row, options.keys, options.rounds)
+            add(line)
+            if not is_met:
+                misses.append(f"{row.name}: wanted {row.target:.2f}× {row.peer_name}")
     add(f"\n{options.keys:,} keys, one thread, {options.rounds} rounds. {setting}.")
     add(f"Measured on {machine()}.")
+    print(*misses or ["Every row meets its target."], sep="\n")
     if options.keys == KEYS:
         before, rest = PAGE.read_text().split(MARKS[0])
         PAGE.write_text("".join([before, MARKS[0], *lines, rest[rest.index(MARKS[1]) :]]))
