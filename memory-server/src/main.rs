@@ -1,5 +1,6 @@
 //! The `memory-server` command.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -200,7 +201,12 @@ impl Flags {
 }
 
 fn main() -> ExitCode {
-    let flags = Flags::parse();
+    run(std::env::args_os().collect())
+}
+
+/// The Python package compiles this file too, and calls this.
+pub(crate) fn run(arguments: Vec<OsString>) -> ExitCode {
+    let flags = Flags::parse_from(arguments);
     let format = flags.log_format;
     start_logging(format);
     let Err(error) = serve(flags) else { return ExitCode::SUCCESS };
