@@ -4,6 +4,8 @@
 //! and zeroes it when it takes the block back. A client that reuses a block of its own puts another
 //! word there, so the server goes by what the word holds now, and never by what it wrote.
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 use crate::ids::Incarnation;
 
 /// The largest block: room for the longest key and value, and a record's header.
@@ -35,7 +37,7 @@ pub const fn lock_of(offset: u64, lock_count: u32) -> u32 {
 }
 
 /// The low [`TAG_BITS`] of an incarnation: as much of it as a slot has room for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, BorshSerialize)]
 pub struct Tag(u32);
 
 impl Tag {
@@ -60,7 +62,7 @@ impl From<Incarnation> for Tag {
 }
 
 /// A block that a server has handed out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Lent {
     /// Where it starts in the pool.
     pub offset: u64,
@@ -70,7 +72,7 @@ pub struct Lent {
 
 /// A block to take back. The server ignores it unless that allocation is still there, so a free
 /// that comes twice or late does no harm.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Returned {
     /// Where it starts in the pool.
     pub offset: u64,

@@ -2,15 +2,18 @@
 
 use std::fmt;
 
-use super::codec::{Field, choice, record};
-use super::wire::Malformed;
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::codec::{put_text, take_text};
 use crate::ids::{CopyId, PoolId};
 
 /// The most copies that a node may have.
 pub const MAX_COPIES: u8 = 3;
 
 /// What a server is to its node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, BorshSerialize, BorshDeserialize,
+)]
 #[non_exhaustive]
 pub enum Role {
     /// It serves reads and locks, and lends blocks.
@@ -35,20 +38,22 @@ impl fmt::Display for Role {
 }
 
 /// One server of a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Member {
     /// Names the bytes that it holds.
     pub copy: CopyId,
     /// Its `host:port`.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub address: String,
     /// Its host's name.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub host: String,
     /// Equal for servers that run under one kernel, and so fail together.
     pub machine: u64,
 }
 
 /// What the pools of a group have in common, so that an offset means the same in each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct PoolSpec {
     /// The id that clients know them all by.
     pub id: PoolId,
@@ -65,7 +70,7 @@ pub struct PoolSpec {
 }
 
 /// The copies that hold everything. It changes only by compare-and-swap in the store of views.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct View {
     /// Goes up by one with each change.
     pub epoch: u64,
@@ -90,7 +95,7 @@ impl View {
 }
 
 /// A server and its part in a group.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Post {
     /// Who it is.
     pub member: Member,
@@ -101,7 +106,7 @@ pub struct Post {
 }
 
 /// A group, as one of its servers last heard of it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Group {
     /// The epoch of the latest view that the server knows.
     pub epoch: u64,
@@ -112,8 +117,10 @@ pub struct Group {
     /// Its servers, the primary first.
     pub posts: Vec<Post>,
     /// The addresses of the servers of the cluster's other replicated nodes.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub neighbours: Vec<String>,
     /// What keeps the server from changing the view or from joining, if anything does.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub problem: Option<String>,
 }
 
@@ -143,17 +150,3 @@ impl Group {
         self.posts.iter().map(|post| &post.member.address)
     }
 }
-
-record!(CopyId { 0 });
-record!(Member { copy, address, host, machine });
-record!(PoolSpec { id, bytes, page_bytes, lock_count, log_slots, max_sessions });
-record!(View { epoch, pool, primary, mirrors });
-record!(Post { member, role, percent });
-record!(Group { epoch, role, wanted, posts, neighbours, problem });
-
-choice!(Role {
-    1 => Primary {},
-    2 => Mirror {},
-    3 => Joining {},
-    4 => Spare {},
-});

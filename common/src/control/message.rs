@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::codec::{put_text, take_text};
 use super::group::Group;
 use super::upkeep::{Chore, Finding, Season};
 use crate::block::{Lent, Returned};
@@ -61,19 +64,22 @@ impl fmt::Display for FabricKind {
 }
 
 /// Who a server is and how it stands. Asking for this needs no session.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct ServerInfo {
     /// Its number in the cluster.
     pub node: NodeId,
     /// The cluster's name.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub cluster: String,
     /// The pool it lends.
     pub pool: PoolId,
     /// The `host:port` at which it expects other hosts to reach it.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub address: String,
     /// The fabrics it offers.
     pub fabrics: Vec<FabricKind>,
     /// What backs the pool, such as "2 MiB hugepages".
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub pages: String,
     /// Whether the lock table is in the NIC's own memory.
     pub locks_on_chip: bool,
@@ -86,11 +92,12 @@ pub struct ServerInfo {
     /// Sessions that are open, or ended but not yet finished.
     pub sessions: u32,
     /// The servers that hold copies of its node, if that is replicated.
+    #[borsh(skip)]
     pub group: Option<Group>,
 }
 
 /// What a new session may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Grant {
     /// The session's number.
     pub session: SessionId,
@@ -105,7 +112,9 @@ pub struct Grant {
 }
 
 /// What a session asks of its server. A server answers requests in the order it gets them.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[repr(u8)]
 pub enum Request {
     /// Asks for up to `count` blocks that hold `size` bytes each. Answered by [`Reply::Blocks`].
     Allocate {
@@ -113,7 +122,7 @@ pub enum Request {
         size: u32,
         /// The most blocks wanted.
         count: u32,
-    },
+    } = 1,
     /// Gives blocks back. Answered by [`Reply::Done`].
     Free(Vec<Returned>),
     /// Asks what became of the holder of a lock. Answered by [`Reply::Session`].
@@ -163,7 +172,7 @@ pub enum Request {
 }
 
 /// A request for blocks of one size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Order {
     /// The bytes that each block must hold.
     pub size: u32,
@@ -172,7 +181,7 @@ pub struct Order {
 }
 
 /// What a server tells a session unasked. Each notice replaces the one before.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Notice {
     /// How many sessions share the pool, to within a quarter.
     pub sessions: u32,
@@ -188,10 +197,12 @@ pub struct Notice {
 }
 
 /// A server's answer to a [`Request`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[repr(u8)]
 pub enum Reply {
     /// The request was carried out.
-    Done,
+    Done = 1,
     /// The blocks handed out: fewer than asked as the pool runs low, and none when it is full.
     Blocks {
         /// The blocks.
@@ -209,7 +220,7 @@ pub enum Reply {
         bytes: u64,
     },
     /// The request was not carried out, for this reason.
-    Refused(String),
+    Refused(#[borsh(serialize_with = "put_text", deserialize_with = "take_text")] String),
     /// As [`Blocks`](Self::Blocks), for several orders.
     Lots {
         /// The blocks for each order.
@@ -227,6 +238,7 @@ pub enum Reply {
     /// The servers that each write must reach before the primary, for as long as the session lasts.
     Followers {
         /// Their addresses.
+        #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
         addresses: Vec<String>,
         /// How many of them, from the first, hold everything by now.
         whole: u8,
@@ -247,13 +259,15 @@ pub enum Reply {
 }
 
 /// Whether a session can still write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[repr(u8)]
 pub enum SessionState {
     /// It may still write, so its locks stand.
     Unfinished {
         /// The client's process, if it is on the server's host.
         pid: Option<u32>,
-    },
+    } = 1,
     /// It is fenced and its redo records are replayed: anyone may take its locks.
     Finished,
 }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::codec::{Field, choice};
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::codec::{put_text, take_text};
 use super::group::{Member, Post, View};
-use super::wire::{Malformed, messages};
+use super::wire::Message;
 use crate::ids::{CopyId, SessionId};
 
 /// The most bytes of a pool that one message carries, give or take one change.
@@ -13,35 +15,11 @@ pub const CHUNK_BYTES: usize = 1 << 20;
 const MAX_PEER_FRAME_BYTES: usize = 2 * CHUNK_BYTES;
 
 /// Bytes of a pool: whole words.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize)]
 pub struct Words(pub Vec<u8>);
 
-impl Field for Words {
-    fn put(&self, out: &mut Vec<u8>) {
-        (self.0.len() as u32).put(out);
-        out.extend_from_slice(&self.0);
-    }
-
-    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        let len = u32::take(input)? as usize;
-        let bytes = input.split_off(..len).filter(|_| len.is_multiple_of(8));
-        bytes.map(|bytes| Self(bytes.into())).ok_or(Malformed("its words are cut short"))
-    }
-}
-
-impl Field for Range<u64> {
-    fn put(&self, out: &mut Vec<u8>) {
-        self.start.put(out);
-        self.end.put(out);
-    }
-
-    fn take(input: &mut &[u8]) -> Result<Self, Malformed> {
-        Ok(u64::take(input)?..u64::take(input)?)
-    }
-}
-
 /// One step of the primary's journal. Any prefix of the journal leaves a pool that can be served.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Change {
     /// The primary stored these words, in order.
     Stored {
@@ -79,7 +57,7 @@ pub enum Change {
 }
 
 /// What a server asks of another.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Call {
     /// Has a mirror fence all its sessions and follow the caller. Answered by [`Answer::Following`].
     Begin(View),
@@ -129,7 +107,7 @@ pub enum Call {
 }
 
 /// A server's answer to a [`Call`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Answer {
     /// It was carried out.
     Done,
@@ -152,41 +130,17 @@ pub enum Answer {
     /// It was not carried out.
     Refused {
         /// The cause.
+        #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
         why: String,
         /// The latest view that the server knows.
         view: View,
     },
 }
 
-choice!(Change {
-    1 => Stored { offset: offset, words: words },
-    2 => Taken { 0: granules },
-    3 => Freed { 0: granules },
-    4 => Opened { session: session, place: place },
-    5 => Image { session: session, place: place, offset: offset, words: words },
-    6 => Surveyed { 0: granules },
-    7 => Mirrored {},
-});
+impl Message for Call {
+    const MAX_BYTES: usize = MAX_PEER_FRAME_BYTES;
+}
 
-choice!(Call {
-    1 => Begin { 0: view },
-    2 => Join { view: view, sequence: sequence },
-    3 => Ping { view: view, posts: posts },
-    4 => Apply { sequence: sequence, changes: changes },
-    5 => Settle { sessions: sessions, locks: locks },
-    6 => Fill { offset: offset, words: words },
-    7 => Seal {},
-    8 => Offer { 0: member },
-    9 => Leave { 0: copy },
-    10 => Who {},
-});
-
-choice!(Answer {
-    1 => Done {},
-    2 => Following { sequence: sequence, last: last },
-    3 => Notes { 0: offsets },
-    4 => Copy { copy: copy, is_working: is_working },
-    5 => Refused { why: why, view: view },
-});
-
-messages!(MAX_PEER_FRAME_BYTES: Call, Answer);
+impl Message for Answer {
+    const MAX_BYTES: usize = MAX_PEER_FRAME_BYTES;
+}

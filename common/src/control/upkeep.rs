@@ -2,16 +2,17 @@
 //!
 //! One session at a time runs a *round* on a server. The round ends with that session.
 
+use borsh::{BorshDeserialize, BorshSerialize};
+
 use super::FabricKind;
-use super::codec::{Field, choice, record};
-use super::wire::Malformed;
+use super::codec::{put_text, take_text};
 use crate::ids::SessionId;
 
 /// The most sessions in one reply.
 pub const MAX_VISITORS_PER_MESSAGE: usize = 128;
 
 /// Some bytes of a pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, BorshSerialize, BorshDeserialize)]
 pub struct Extent {
     /// Where they start.
     pub offset: u64,
@@ -20,11 +21,12 @@ pub struct Extent {
 }
 
 /// A request of upkeep. Unless it says otherwise, it is answered by [`Done`](super::Reply::Done).
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Chore {
     /// Says whose session this is.
     Introduce {
         /// Its host's name.
+        #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
         host: String,
         /// Its process there.
         pid: u32,
@@ -92,12 +94,12 @@ pub enum Chore {
 }
 
 /// What a server answers to a [`Chore`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub enum Finding {
     /// The round has begun, and has this number.
     Begun(u64),
     /// The round cannot begin or go on, for this reason.
-    Busy(String),
+    Busy(#[borsh(serialize_with = "put_text", deserialize_with = "take_text")] String),
     /// How the pool stands.
     Figures(Figures),
     /// Some sessions, in order.
@@ -112,7 +114,7 @@ pub enum Finding {
 }
 
 /// What holds a pool's heap, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Figures {
     /// The blocks that are lent.
     pub used: u64,
@@ -135,13 +137,14 @@ pub struct Figures {
 }
 
 /// An unfinished session.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Visitor {
     /// Its number.
     pub session: SessionId,
     /// How its verbs travel, unless it is older than this run of the server.
     pub fabric: Option<FabricKind>,
     /// Its host's name or address, or nothing.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub host: String,
     /// Its process, if that is known.
     pub pid: Option<u32>,
@@ -154,7 +157,7 @@ pub struct Visitor {
 }
 
 /// The part of a [`Notice`](super::Notice) that is about upkeep.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Season {
     /// The number of the last strict round to begin here.
     pub number: u64,
@@ -175,62 +178,6 @@ pub struct Season {
     /// Whether the pool has been drained, and no tree names any of it.
     pub is_retired: bool,
 }
-
-record!(Extent { offset, bytes });
-record!(Visitor { session, fabric, host, pid, opened_millis, idle_bytes, is_old });
-record!(Figures {
-    used,
-    free,
-    leased,
-    leaked,
-    unusable,
-    withheld,
-    may_compact,
-    is_shut,
-    is_rebuilding
-});
-record!(Season {
-    number,
-    is_running,
-    floor,
-    barrier,
-    is_last,
-    has_leaks,
-    needs_sweep,
-    needs_compaction,
-    is_retired
-});
-
-choice!(Chore {
-    1 => Introduce { host: host, pid: pid },
-    2 => Idle { 0: bytes },
-    3 => Leave {},
-    4 => Abandon {},
-    5 => Figures {},
-    6 => Visitors { 0: after },
-    7 => Audit { 0: extents },
-    8 => Pass { 0: barrier },
-    9 => Reopen {},
-    10 => Begin { number: number, is_strict: is_strict, is_asked: is_asked },
-    11 => Barrier { is_last: is_last },
-    12 => Awaited {},
-    13 => Keep { 0: extents },
-    14 => Leaks { 0: from },
-    15 => Reap { 0: offsets },
-    16 => Shut {},
-    17 => Withhold { from: from, wanted_bytes: wanted_bytes },
-    18 => Retire {},
-    19 => End { leaked_bytes: leaked_bytes },
-    20 => Spare { 0: extents },
-});
-
-choice!(Finding {
-    1 => Begun { 0: number },
-    2 => Busy { 0: why },
-    3 => Figures { 0: figures },
-    4 => Visitors { 0: visitors },
-    5 => Extents { extents: extents, next: next },
-});
 
 impl std::fmt::Display for Visitor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -1,6 +1,8 @@
 //! The frames that follow the handshake: a 32-bit length, and then one message.
 
-use super::codec::{Field, choice, record};
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::codec::{put_text, take_text};
 use super::group::Group;
 use super::{FabricKind, Grant, Notice, Reply, Request, ServerInfo};
 use crate::ids::{MAX_POOL_BYTES, SessionId};
@@ -17,7 +19,9 @@ pub const MAX_TEXT_BYTES: usize = 1024;
 pub struct Malformed(pub &'static str);
 
 /// What a client sends.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[repr(u8)]
 pub enum ToServer {
     /// Makes this connection the control connection of a new session.
     Open {
@@ -25,7 +29,7 @@ pub enum ToServer {
         fabric: FabricKind,
         /// What that fabric's server side needs to know.
         payload: Vec<u8>,
-    },
+    } = 1,
     /// Makes this connection a data connection of an open tcp session.
     Join {
         /// The session.
@@ -53,10 +57,12 @@ pub enum ToServer {
 }
 
 /// What a server sends.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[repr(u8)]
 pub enum ToClient {
     /// The first message on every connection.
-    Welcome(Welcome),
+    Welcome(Welcome) = 1,
     /// Answers [`ToServer::Open`].
     Opened {
         /// What the session may use.
@@ -71,6 +77,7 @@ pub enum ToClient {
     /// The server refuses a session, or has ended it, and closes the connection.
     Closing {
         /// The cause and the cure.
+        #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
         why: String,
         /// Whether trying again unchanged may work.
         retry: bool,
@@ -82,42 +89,21 @@ pub enum ToClient {
 }
 
 /// What a server tells each client that has passed the handshake.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub struct Welcome {
     /// Who it is and how it stands.
     pub info: ServerInfo,
     /// How long a tcp or rdma session may stay silent.
     pub lease_millis: u32,
     /// The abstract Unix socket on which it opens shm sessions, if it does.
+    #[borsh(serialize_with = "put_text", deserialize_with = "take_text")]
     pub shm_socket: String,
     /// What an rdma client needs to choose its own device, if it serves rdma.
     pub advert: Vec<u8>,
 }
 
-record!(Welcome { info, lease_millis, shm_socket, advert });
-
-choice!(ToServer {
-    1 => Open { fabric: fabric, payload: payload },
-    2 => Join { session: session, ticket: ticket },
-    3 => Request { 0: request },
-    4 => Heartbeat {},
-    5 => Goodbye {},
-    6 => Follow { session: session, fabric: fabric, payload: payload },
-    7 => Peer {},
-});
-
-choice!(ToClient {
-    1 => Welcome { 0: welcome },
-    2 => Opened { grant: grant, payload: payload },
-    3 => Joined {},
-    4 => Reply { 0: reply },
-    5 => Closing { why: why, retry: retry },
-    6 => Notice { 0: notice },
-    7 => GroupWelcome { 0: welcome, 1: group },
-});
-
 /// A message in either direction.
-pub trait Message: Sized {
+pub trait Message: BorshSerialize + BorshDeserialize {
     /// The length of the longest.
     const MAX_BYTES: usize;
 
@@ -128,36 +114,28 @@ pub trait Message: Sized {
     }
 
     /// The message as a frame, with its length in front.
-    fn encode(&self) -> Vec<u8>;
+    fn encode(&self) -> Vec<u8> {
+        let mut frame = vec![0; 4];
+        self.serialize(&mut frame).expect("a vector takes every write");
+        let length = frame.len() as u32 - 4;
+        frame[..4].copy_from_slice(&length.to_le_bytes());
+        frame
+    }
 
     /// The message in a frame's `body`, which may be any bytes.
-    fn decode(body: &[u8]) -> Result<Self, Malformed>;
+    fn decode(body: &[u8]) -> Result<Self, Malformed> {
+        borsh::from_slice(body)
+            .map_err(|_| Malformed("it has the wrong length or an impossible value"))
+    }
 }
 
-macro_rules! messages {
-    ($max_bytes:ident: $($name:ident),*) => {$(
-        impl $crate::control::wire::Message for $name {
-            const MAX_BYTES: usize = $max_bytes;
-
-            fn encode(&self) -> Vec<u8> {
-                let mut frame = vec![0; 4];
-                self.put(&mut frame);
-                let length = frame.len() as u32 - 4;
-                frame[..4].copy_from_slice(&length.to_le_bytes());
-                frame
-            }
-
-            fn decode(mut body: &[u8]) -> Result<Self, Malformed> {
-                let message = Self::take(&mut body)?;
-                if body.is_empty() { Ok(message) } else { Err(Malformed("it has bytes left over")) }
-            }
-        }
-    )*};
+impl Message for ToServer {
+    const MAX_BYTES: usize = MAX_FRAME_BYTES;
 }
 
-pub(super) use messages;
-
-messages!(MAX_FRAME_BYTES: ToServer, ToClient);
+impl Message for ToClient {
+    const MAX_BYTES: usize = MAX_FRAME_BYTES;
+}
 
 impl Grant {
     /// Whether a server with a pool of `pool_bytes` could rightly have granted this.
@@ -342,6 +320,12 @@ mod tests {
     fn the_encoding_is_fixed() {
         let frame = ToServer::Request(Request::Allocate { size: 0x440, count: 2 }).encode();
         assert_eq!(frame, [10, 0, 0, 0, 3, 1, 0x40, 4, 0, 0, 2, 0, 0, 0]);
+        let frame = ToServer::Open { fabric: FabricKind::Tcp, payload: vec![7] }.encode();
+        assert_eq!(frame[4..], [1, 3, 1, 0, 0, 0, 7]);
+        let frame = ToClient::Reply(Reply::Session(SessionState::Unfinished { pid: Some(9) }));
+        assert_eq!(frame.encode()[4..], [4, 3, 1, 1, 9, 0, 0, 0]);
+        let frame = ToClient::Closing { why: "é".into(), retry: true }.encode();
+        assert_eq!(frame[4..], [5, 2, 0, 0, 0, 0xc3, 0xa9, 1]);
     }
 
     #[test]
