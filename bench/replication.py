@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 PROGRAMS = Path(os.environ.get("FARLEAF_PROGRAMS", Path(__file__).parent.parent / "target/release"))
-ROUNDS, SECONDS, DEPTH, KEYS = 5, 1, 64, 200_000
+ROUNDS, SECONDS, DEPTH, KEYS = 9, 1, 64, 200_000
 GIB = 1 << 30
 T = TypeVar("T")
 
