@@ -33,7 +33,6 @@ mod counters;
 mod error;
 mod format;
 mod index;
-mod latencies;
 mod lock;
 mod options;
 mod sync;
@@ -77,6 +76,11 @@ pub mod sim {
     pub use crate::format::shape::TreeFormat;
     pub use crate::tuning::Tuning;
     use crate::{AsyncClient, Result};
+
+    /// Drops this thread's recycled buffers, whose old bytes would carry over into the next run.
+    pub fn forget_buffers() {
+        crate::format::page::forget_all();
+    }
 
     /// Connects a client that sees the world only through `host`.
     pub async fn connect(

@@ -16,7 +16,7 @@ use crate::host::SimHost;
 use crate::keys::KeyStyle;
 use crate::run::Run;
 use crate::scenario::{Action, Scenario, Sizes, THEMES, pick};
-use crate::server::QUEUED;
+use crate::server::{Mischief, QUEUED};
 
 /// The theme that dwells on upkeep.
 pub const UPKEEP_THEME: u64 = 21;
@@ -38,8 +38,7 @@ pub enum Chore {
 pub struct Upkeep {
     pub janitors: usize,
     pub chores: Vec<Chore>,
-    /// How often a session hears nothing of a round, and is fenced soon after it begins.
-    pub deaf_percent: u8,
+    pub mischief: Mischief,
 }
 
 pub fn has_upkeep(seed: u64) -> bool {
@@ -51,7 +50,8 @@ impl Scenario {
     pub fn add_upkeep(&mut self, rng: &mut Rng, is_theme: bool) {
         let all = [Chore::Sweep, Chore::Sweep, Chore::Compact, Chore::Rebalance, Chore::Drain];
         let chores = Vec::from_iter((0..rng.usize(1..4)).map(|_| pick(rng, &all)));
-        let mut upkeep = Upkeep { janitors: pick(rng, &[1, 1, 1, 2]), chores, deaf_percent: 0 };
+        let mischief = Mischief { deaf_percent: 0, delays_reaping: is_theme || rng.bool() };
+        let mut upkeep = Upkeep { janitors: pick(rng, &[1, 1, 1, 2]), chores, mischief };
         if is_theme {
             self.dwell_on_upkeep(rng, &mut upkeep);
         } else {
@@ -70,7 +70,7 @@ impl Scenario {
         (upkeep.chores, upkeep.janitors) = (vec![Chore::Sweep], 1);
         (self.departures, self.late_server, self.actions) = (false, false, 400);
         (self.chaos.stall, self.chaos.longest_stall_ns) = (20, pick(rng, &[100_000, 600_000]));
-        match rng.u8(..5) {
+        match rng.u8(..6) {
             // Nodes and records move under splits and merges.
             0 => {
                 self.race_merges(rng);
@@ -84,9 +84,12 @@ impl Scenario {
             1 => {
                 (self.tree_format, self.long_value_percent) =
                     (farleaf::sim::TreeFormat::Mixed, 100);
-                (self.servers, self.clients, self.tasks_per_client) = (1, 3, 1);
-                self.weights = vec![(Action::Manage, 100), (Action::Linger, 200)];
-                (faults, self.fault_per_mille) = (vec![Fault::Death], 20);
+                (self.servers, self.clients, self.tasks_per_client) = (1, 4, 1);
+                (self.reuses_at_once, self.preloaded, self.reach) = (true, true, [QUEUED; 3]);
+                (self.geometry.lock_count, self.actions, self.cancel_percent) = (64, 700, 0);
+                self.weights =
+                    vec![(Action::Manage, 40), (Action::Linger, 200), (Action::Write, 100)];
+                (faults, self.fault_per_mille) = (vec![Fault::Death; 12], 2);
                 self.triggers = [Mark::NameRemoved; 3];
             }
             // Merges that were cut short are met while they are being swept.
@@ -100,13 +103,21 @@ impl Scenario {
                 (self.servers, self.reach, self.clients, self.tasks_per_client) =
                     (3, [QUEUED; 3], 3, 2);
                 (self.key_style, self.long_value_percent) = (KeyStyle::Long, 90);
-                self.weights = vec![(Action::Write, 100)];
+                (self.key_count, self.spread, self.phase_actions) = (20, 20, 40);
+                (self.weights, self.actions) = (vec![(Action::Write, 100)], 600);
+                (self.geometry.lock_count, self.chaos.stall) = (64, 0);
                 (faults, self.fault_per_mille) = (vec![Fault::Fencing], 1);
-                upkeep.deaf_percent = if with_faults { 30 } else { 0 };
+                upkeep.mischief.deaf_percent = if with_faults { 30 } else { 0 };
                 self.triggers = [Mark::BlockOnOtherServer; 3];
             }
-            // Long values are overwritten all over the tree.
-            _ => {
+            // Long values are overwritten all over the tree, perhaps by clients that are fenced and
+            // send their frees late.
+            flavour => {
+                if flavour == 4 {
+                    (self.servers, self.reach, self.chaos.stall) = (1, [QUEUED; 3], 0);
+                    (self.clients, self.tasks_per_client, self.actions) = (3, 1, 600);
+                    (faults, self.fault_per_mille) = (vec![Fault::Fencing], 60);
+                }
                 (self.tree_format, self.long_value_percent) = (farleaf::sim::TreeFormat::Mixed, 90);
                 (self.key_count, self.spread, self.preloaded) = (20, 20, true);
                 self.weights = vec![(Action::Write, 100), (Action::Get, 20)];

@@ -143,6 +143,8 @@ fn a_seed_plays_the_same_whatever_ran_before_it_and_on_any_thread() {
     };
     let first: Vec<_> = (0..100).map(play).collect();
     let backwards = std::thread::spawn(move || (0..100).rev().map(play).collect::<Vec<_>>());
-    assert!(first.iter().eq(backwards.join().unwrap().iter().rev()));
+    for (seed, again) in backwards.join().unwrap().into_iter().rev().enumerate() {
+        assert_eq!(first[seed], again, "seed {seed}");
+    }
     assert_eq!(first.iter().collect::<std::collections::BTreeSet<_>>().len(), first.len());
 }

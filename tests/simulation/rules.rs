@@ -22,7 +22,6 @@ const REDUNDANT: &[(Rule, &str)] = &[
 ];
 
 /// Where each rule was last caught: a line of its name, a seed, and perhaps `--faults`.
-const HINTS: &str = include_str!("hints.txt");
 const HINTS_PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/simulation/hints.txt");
 
 #[derive(Clone, Copy)]
@@ -42,7 +41,7 @@ fn hints() -> BTreeMap<Rule, Hint> {
         let (rule, seed) = (parse(words.next()?).ok()?, words.next()?.parse().ok()?);
         Some((rule, Hint { seed, faults: words.next().is_some() }))
     };
-    HINTS.lines().filter_map(hint).collect()
+    std::fs::read_to_string(HINTS_PATH).expect(HINTS_PATH).lines().filter_map(hint).collect()
 }
 
 fn flag(faults: bool) -> &'static str {

@@ -52,6 +52,7 @@ pub struct Run {
 
 /// Plays one seed, and panics if anything is wrong. Gives a hash of all that happened.
 pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
+    farleaf::sim::forget_buffers();
     let mut rng = Rng::with_seed(seed << 1 | u64::from(with_faults));
     let mut scenario = Scenario::draw(&mut rng, seed % THEMES, with_faults);
     if janitor::has_upkeep(seed) {
@@ -105,7 +106,7 @@ pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
         });
     // Writes still in flight enter the history as their tasks are dropped.
     drop(simulation);
-    ended.unwrap_or_else(|stuck| panic!("{stuck}"));
+    ended.unwrap_or_else(|stuck| panic!("{stuck}, at {:?}", sim.now()));
 
     if verbose {
         println!("it took {:?} of virtual time", sim.now());
@@ -225,8 +226,11 @@ impl Run {
         let stalls = [20, 100, 400].map(|micros| Mishap::Stall(Duration::from_micros(micros)));
         let mut mishaps: Vec<_> = faults.iter().filter_map(|fault| fault.mishap()).collect();
         mishaps.extend(stalls);
-        let deaf_percent = self.scenario.upkeep.as_ref().map_or(0, |upkeep| upkeep.deaf_percent);
-        self.cluster.servers.iter().for_each(|server| server.set_deaf_percent(deaf_percent));
+        let mischief = self.scenario.upkeep.as_ref().map(|it| it.mischief).unwrap_or_default();
+        if mischief.deaf_percent > 0 {
+            mishaps = vec![Mishap::Stall(Duration::from_millis(2))];
+        }
+        self.cluster.servers.iter().for_each(|server| server.set_mischief(mischief));
         *self.cluster.ambush.lock() = Some(Ambush { triggers, mishaps });
     }
 
@@ -290,7 +294,7 @@ impl Run {
     /// Starts no more faults, and waits for the last to end.
     async fn calm_down(&self) {
         *self.cluster.ambush.lock() = None;
-        self.cluster.servers.iter().for_each(|server| server.set_deaf_percent(0));
+        self.cluster.servers.iter().for_each(|server| server.set_mischief(Default::default()));
         self.hosts.lock().iter().for_each(|host| host.process.set_fuse(None));
         if let Some(groups) = &self.cluster.groups {
             // Their servers tick all the while, and no fault of a client there lasts longer.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use farleaf_common::control::upkeep::Chore;
 use farleaf_common::control::{FabricKind, Notice, Reply, Request, ServerInfo, Version};
 use farleaf_common::ids::{NodeId, PoolId, SessionId};
 use farleaf_fabric::memory::Memory;
@@ -31,6 +32,15 @@ pub enum Reach {
 pub const QUEUED: Reach = Reach::Only(Access::Queued);
 pub const MAPPED: Reach = Reach::Only(Access::Mapped);
 
+/// How a server's control connections get in the way of a round of upkeep.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mischief {
+    /// How often a session is not told that a round has begun, and is fenced a little later.
+    pub deaf_percent: u8,
+    /// Whether a request to free leaks may be long on its way.
+    pub delays_reaping: bool,
+}
+
 pub struct Server {
     pub address: String,
     sim: Sim,
@@ -49,7 +59,7 @@ struct State {
     links: BTreeMap<SessionId, SimFabric>,
     crashes: u32,
     full: bool,
-    deaf_percent: u8,
+    mischief: Mischief,
     is_stopped: bool,
     calls: u64,
 }
@@ -72,7 +82,7 @@ impl Server {
             links: BTreeMap::new(),
             crashes: 0,
             full: false,
-            deaf_percent: 0,
+            mischief: Mischief::default(),
             is_stopped: false,
             calls: 0,
         };
@@ -132,9 +142,8 @@ impl Server {
         self.state.lock().full = full;
     }
 
-    /// Sets how often a session is not told that a round has begun, and is fenced a little later.
-    pub fn set_deaf_percent(&self, percent: u8) {
-        self.state.lock().deaf_percent = percent;
+    pub fn set_mischief(&self, mischief: Mischief) {
+        self.state.lock().mischief = mischief;
     }
 
     pub fn stop_for_good(&self) {
@@ -231,7 +240,17 @@ impl Attendant {
         while let Either::Left((Some((request, answer)), _)) =
             select(pin!(inbox.recv()), hung_up.as_mut()).await
         {
-            sim.sleep(sim.hop()).await;
+            let delays_reaping = self.server.state.lock().mischief.delays_reaping;
+            match request {
+                // Nobody waits for these, and what follows them is already on its way.
+                Request::Chore(Chore::Idle(_) | Chore::Introduce { .. }) => {}
+                Request::Chore(Chore::Reap(_))
+                    if delays_reaping && sim.random().is_multiple_of(3) =>
+                {
+                    sim.sleep(Duration::from_micros(sim.random() % 1500)).await;
+                }
+                _ => sim.sleep(sim.hop()).await,
+            }
             let lost = self.client.is_dead() && sim.random().is_multiple_of(2);
             let Some(reply) = (!lost).then(|| self.handle(request)).flatten() else { break };
             // The caller need not wait for the answer.
@@ -249,10 +268,10 @@ impl Attendant {
                 _ => Poll::Pending,
             });
             let notice = notice.await;
-            let deaf_percent = u64::from(self.server.state.lock().deaf_percent);
+            let deaf_percent = u64::from(self.server.state.lock().mischief.deaf_percent);
             let is_news = notice.season.floor != 0 && latest.borrow().season.floor == 0;
             if is_news && deaf_percent > 0 && sim.random() % 100 < deaf_percent {
-                return sim.sleep(Duration::from_micros(20 + sim.random() % 200)).await;
+                return sim.sleep(Duration::from_micros(20 + sim.random() % 600)).await;
             }
             sim.sleep(sim.hop()).await;
             latest.send_replace(notice);

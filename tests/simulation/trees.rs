@@ -2,6 +2,8 @@
 //!
 //! The catalog is checked like a tree whose keys are the trees' names.
 
+use std::time::Duration;
+
 use farleaf::{AsyncClient, AsyncTree, Error};
 use farleaf_tests::history::{Found, Left, Value};
 use fastrand::Rng;
@@ -53,7 +55,7 @@ pub async fn manage(run: &Run, client: &AsyncClient, number: u32, rng: &mut Rng)
     }
 }
 
-/// Goes on overwriting long values in a tree that may have lost its name, and been swept since.
+/// Goes on reading and writing long values in a tree that may have lost its name, and been swept since.
 pub async fn linger(
     run: &Run,
     client: &AsyncClient,
@@ -61,8 +63,10 @@ pub async fn linger(
     handle: &mut Option<AsyncTree>,
     rng: &mut Rng,
 ) {
+    let key = [b'w', rng.u8(..24)];
     let written = match handle {
-        Some(tree) => tree.put([b'w', rng.u8(..16)], run.fresh_value(rng)).await,
+        Some(tree) if rng.u8(..3) == 0 => tree.get(key).await.map(drop),
+        Some(tree) => tree.put(key, run.fresh_value(rng)).await,
         None => open(run, client, number, OTHER_TREES[0]).await.map(|tree| *handle = Some(tree)),
     };
     match written {
@@ -134,6 +138,10 @@ async fn load(
         let mut loader = client.bulk_loader(name, run.options()).await?;
         for (key, value) in cargo(run, run.serial()) {
             loader.push(key, value).await?;
+        }
+        // A whole sweep may pass meanwhile.
+        if run.scenario.upkeep.is_some() && rng.u8(..4) == 0 {
+            run.cluster.sim.sleep(Duration::from_micros(rng.u64(..2000))).await;
         }
         if replacing { loader.replace().await } else { loader.finish().await }
     };

@@ -308,7 +308,7 @@ impl Restore {
         let (mut reader, mut built) = (open(input).map_err(blame)?, Vec::<Built>::new());
         let client = connection.client()?;
         let build =
-            |name: &str, reader: &mut _| self.build(&client, name, reader, &progress, &blame);
+            |name: &str, reader: &mut _| self.build(&client, name, reader, &progress, blame);
         if self.all {
             let unchanged = |failure: Failure| failure.and("no tree was changed");
             while let Some(name) = reader.next_tree().map_err(blame).map_err(unchanged)? {

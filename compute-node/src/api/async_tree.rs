@@ -12,11 +12,11 @@ use super::detached::Detached;
 use super::tree::deliver;
 use super::{AsyncScan, KeyBounds, Mismatch, OpenTree, Tree};
 use crate::cluster::op::{Cancel, Fault, Op};
+use crate::counters::latencies::Call;
 use crate::format::keys::KeyRange;
 use crate::index::Index;
 use crate::index::get::Answer;
 use crate::index::write::{Change, Outcome};
-use crate::latencies::Call;
 use crate::{Bytes, CheckReport, Error, Result};
 
 /// A [`Tree`] with async methods. [`AsyncClient`](crate::AsyncClient) has an example, and says

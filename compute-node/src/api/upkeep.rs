@@ -137,6 +137,6 @@ impl AsyncClient {
     pub fn metrics(&self) -> String {
         let none = Default::default();
         let tallies = self.0.here().map_or(&none, |catalog| &catalog.cluster.tallies);
-        crate::latencies::render(&self.counters(), tallies)
+        crate::counters::latencies::render(&self.counters(), tallies)
     }
 }

@@ -137,6 +137,11 @@ impl Job {
         self.options.on_progress.iter().for_each(|report| report(progress));
     }
 
+    /// Keeps a wait for other clients from counting as work.
+    pub fn has_rested(&self) {
+        self.pace.lock().0 = self.cluster.host.now();
+    }
+
     /// Rests as long as is due for the work since the last call, which read or moved `bytes`.
     pub async fn rest(&self, bytes: u64) -> Result<()> {
         // Shorter rests are saved up.

@@ -56,9 +56,12 @@ impl Catalog {
                     .into(),
             ));
         }
+        let known = || self.cluster.all_regions().filter(|it| it.node == NodeId(node)).last();
         self.learn_regions().await?;
-        let region = self.cluster.all_regions().filter(|it| it.node == NodeId(node)).last();
-        region.cloned().ok_or_else(|| Error::invalid(format!("the cluster has no node {node}")))
+        if known().is_none() {
+            self.refresh().await?;
+        }
+        known().cloned().ok_or_else(|| Error::invalid(format!("the cluster has no node {node}")))
     }
 
     pub async fn drain(self: &Arc<Self>, node: u16, job: &Arc<Job>) -> Result<MoveReport> {

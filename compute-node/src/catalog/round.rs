@@ -71,7 +71,8 @@ impl Catalog {
         is_strict: bool,
         work: impl for<'r> Fn(&'r mut Round) -> BoxFuture<'r, Result<T>>,
     ) -> Result<Option<T>> {
-        let (mut op, mut rounds) = (job.op(), 0);
+        let period = self.cluster.tuning.upkeep_period;
+        let (mut op, mut rounds, mut pause) = (job.op(), 0, period / 16);
         loop {
             job.check()?;
             let error = match self.take_turn(job) {
@@ -101,7 +102,8 @@ impl Catalog {
             } else if !job.is_asked {
                 return Ok(None);
             }
-            self.cluster.host.sleep(self.cluster.tuning.upkeep_period / 10).await;
+            self.cluster.host.sleep(pause).await;
+            pause = (pause * 2).min(period * 2);
         }
     }
 
@@ -252,6 +254,7 @@ impl Round {
                 }));
             }
             cluster.host.sleep(pause).await;
+            self.job.has_rested();
             (chore, pause) = (Chore::Awaited, LONGEST_PAUSE.min(pause * 2));
         }
         Ok(())

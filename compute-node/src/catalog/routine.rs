@@ -157,7 +157,9 @@ impl Catalog {
         loop {
             let started = self.routine.lock().started.clone();
             started.iter().for_each(|job| job.is_hurried.store(true, Relaxed));
-            if op.while_wanted(cluster, cluster.host.sleep(pause)).await.is_err() {
+            // A client that is closing passes no barrier, so the round would be waiting for it.
+            let slept = op.while_wanted(cluster, cluster.host.sleep(pause)).await;
+            if slept.is_err() || cluster.is_closing() {
                 return Err(explain(&pools, true));
             } else if started.is_none() && !is_running() {
                 return Ok(());

@@ -23,6 +23,11 @@ thread_local! {
     static SENT: RefCell<(Vec<Vec<u8>>, usize)> = const { RefCell::new((Vec::new(), 0)) };
 }
 
+#[cfg(feature = "sim")]
+pub(crate) fn forget_all() {
+    drop((LAST.take(), SPARE.take(), SENT.take()));
+}
+
 /// Bytes that are being sent. Their memory then serves a later [`used_vec`].
 pub(crate) struct Sending(pub Vec<u8>);
 
@@ -61,6 +66,14 @@ impl Page {
 fn spare_or_new() -> Box<Buffer> {
     let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
     spare.unwrap_or_else(|| Box::new(Buffer([0; PAGE_BYTES])))
+}
+
+impl Clone for Page {
+    fn clone(&self) -> Self {
+        let mut page = Self::new();
+        page.copy_from_slice(&**self);
+        page
+    }
 }
 
 impl Deref for Page {

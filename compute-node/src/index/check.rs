@@ -8,6 +8,7 @@ use futures_util::future::join_all;
 
 use super::loss::Loss;
 use super::read::{Node, Seen, Target};
+use super::walk::Stop;
 use super::{Index, SIDE_BY_SIDE};
 use crate::cluster::op::{Attempt, Cancel, Op, retry, yield_once};
 use crate::format::contents::prefix_between;
@@ -18,6 +19,8 @@ use crate::{Bytes, Error, Result};
 
 /// A check stops once it has found this many problems, not counting damaged records.
 const MAX_PROBLEMS: usize = 100;
+/// How many nodes wait, so that their servers are asked about all their blocks in one round trip.
+const NODES_PER_AUDIT: usize = 1024;
 /// Leaves are checked side by side until their records come to this much.
 const RECORD_BYTES: usize = 8 << 20;
 
@@ -86,8 +89,8 @@ struct Checker<'a, V> {
     /// Damaged records name no other block, so these two are kept apart from the problems.
     losses: Vec<(RecordRef, Loss)>,
     damaged_fences: Vec<Bytes>,
-    /// The blocks that have been met since the last audit, with their sizes.
-    unaudited: Vec<(FarAddr, u32)>,
+    /// The nodes that have been met since the last audit.
+    unaudited: Vec<Stop>,
     unlent: Vec<FarAddr>,
 }
 
@@ -121,7 +124,11 @@ impl Index {
             unaudited,
             unlent,
         };
-        match checker.check_levels().await {
+        let mut walked = checker.check_levels().await;
+        if matches!(walked, Ok(()) | Err(Error::Corrupt { .. })) {
+            walked = walked.and(checker.audit().await);
+        }
+        match walked {
             Err(error @ (Error::Corrupt { .. } | Error::DataLost { .. })) => {
                 checker.report.problems.push(error.to_string())
             }
@@ -238,8 +245,8 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
         let anchor = retry!(cluster, op, index.read_anchor(&op).await)?;
         self.report.depth = anchor.level.into();
         self.check_inner(&anchor);
-        self.audit(std::slice::from_ref(&anchor)).await?;
         self.compare_copies(std::slice::from_ref(&anchor)).await?;
+        self.unaudited.push(index.stop(anchor.clone()));
         for level in (0..anchor.level).rev() {
             let mut hinted = std::mem::take(&mut self.hinted_below);
             let mut op = Op::unless(cluster, self.cancel);
@@ -319,16 +326,20 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
         for node in run {
             self.check_node(node, faults.next().transpose()?.unwrap_or_default());
         }
-        self.audit(run).await?;
+        self.unaudited.extend(run.iter().map(|node| self.index.stop(node.clone())));
+        if self.unaudited.len() >= NODES_PER_AUDIT {
+            self.audit().await?;
+        }
         self.compare_copies(run).await
     }
 
-    /// Looks for blocks of the `run`, which has just been accounted for, that are not lent.
-    async fn audit(&mut self, run: &[Node]) -> Result<()> {
-        let (index, blocks) = (self.index, std::mem::take(&mut self.unaudited));
+    /// Looks for blocks that are not lent, in the nodes that have been met since it last did.
+    async fn audit(&mut self) -> Result<()> {
+        let (index, stops) = (self.index, std::mem::take(&mut self.unaudited));
         let mut op = Op::unless(&index.cluster, self.cancel);
-        let suspects = retry!(&index.cluster, op, index.unlent(&blocks).await)?;
-        for node in run.iter().filter(|node| suspects.iter().any(|&it| index.holds(node, it))) {
+        let suspects = retry!(&index.cluster, op, index.unlent(&stops).await)?;
+        let is_suspect = |stop: &&Stop| stop.blocks().any(|(addr, _)| suspects.contains(&addr));
+        for Stop { node, .. } in stops.iter().filter(is_suspect) {
             let mut op = Op::unless(&index.cluster, self.cancel);
             if self.unlent.len() < MAX_PROBLEMS {
                 self.unlent.extend(retry!(
@@ -407,7 +418,6 @@ impl<V: FnMut(FarAddr) + Send> Checker<'_, V> {
 
     fn account(&mut self, addr: FarAddr, bytes: u32) {
         (self.visit)(addr);
-        self.unaudited.push((addr, bytes));
         self.report.bytes_used += u64::from(bytes);
         if let Some(region) = self.index.cluster.region(addr.region()) {
             *self.report.bytes_by_node.entry(region.node.0).or_default() += u64::from(bytes);

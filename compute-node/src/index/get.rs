@@ -16,6 +16,7 @@ use super::revise::Stored;
 use super::{Index, specialised};
 use crate::cluster::op::{Attempt, Cancel, Op, retry};
 use crate::cluster::port::{self, Now, Port, Ready};
+use crate::counters::latencies::Call;
 use crate::format::bits;
 use crate::format::bucket::{Bucket, Glance};
 use crate::format::keys::Seek;
@@ -24,7 +25,6 @@ use crate::format::node::{self, Route, Seal};
 use crate::format::page::Page;
 use crate::format::shape::{Key, Shape, WORD};
 use crate::format::sizes::{NARROW_BUCKET_BYTES, PACKED_BUCKET_BYTES};
-use crate::latencies::Call;
 use crate::sync::epoch;
 use crate::{Bytes, Result};
 

@@ -23,6 +23,7 @@ pub(super) const UNLOCKED_READS: u32 = 3;
 const ANY_LEVEL: u8 = u8::MAX;
 
 /// A whole read of a node.
+#[derive(Clone)]
 pub(super) struct Node {
     pub at: NodeRef,
     pub level: u8,

@@ -14,6 +14,7 @@ use super::reap::ROUNDS_WHEN_FULL;
 use crate::cluster::close::Busy;
 use crate::cluster::op::{Attempt, Effort, Fault, Op};
 use crate::cluster::port::{Now, Port, Ready};
+use crate::counters::latencies::Call;
 use crate::format::bucket::Bucket;
 use crate::format::entry::{Entry, Form};
 use crate::format::leaf::{Leaf, Place, Room};
@@ -21,7 +22,6 @@ use crate::format::node::{self, Route};
 use crate::format::note::Note;
 use crate::format::record::RecordRef;
 use crate::format::shape::{Key, Shape, WORD};
-use crate::latencies::Call;
 use crate::sync::epoch;
 use crate::{Bytes, Error, Result};
 

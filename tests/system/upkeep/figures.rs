@@ -1,11 +1,13 @@
 //! What upkeep costs. These print figures and hold them to their targets, on an idle host.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use farleaf::{Client, UpkeepOptions};
 
-use super::{key, load, under_load, unpaced};
+use super::{load, scatter, under_load, unpaced};
 use crate::support::{ServerProcess, patient_client, url_of};
 
 fn servers(count: usize) -> Vec<ServerProcess> {
@@ -31,15 +33,7 @@ fn a_clients_rate_during_each_kind_of_upkeep() {
         ("drain", |client, options| client.drain(1, options).map(drop)),
     ];
     let (servers, keys) = (servers(4), 300_000);
-    let client = patient_client(&url_of(&servers[..3]));
-    let tree = load(&client, "t", keys);
-    // Values that are written in turn with others, which then go, leave the pools in pieces.
-    let filler = client.open_tree("filler").unwrap();
-    for n in 0..keys {
-        tree.put(key(n), super::value(n, 0)).unwrap();
-        filler.put(key(n), [0; 300]).unwrap();
-    }
-    client.drop_tree("filler").unwrap();
+    scatter(&patient_client(&url_of(&servers[..3])), "t", keys);
     let (url, client) = (url_of(&servers), patient_client(&url_of(&servers)));
     let ratios = under_load(&url, "t", keys, |done| {
         let rate = |work: &dyn Fn()| {
@@ -69,7 +63,7 @@ fn a_sweep_and_a_drain_at_ten_times_the_data() {
         let servers = servers(3);
         load(&patient_client(&url_of(&servers)), "t", keys);
         let client = Client::builder().cache_bytes(4 << 20).connect(url_of(&servers)).unwrap();
-        let (before, peak) = (private_kib(std::process::id()), std::sync::Arc::<std::sync::atomic::AtomicU64>::default());
+        let (before, peak) = (private_kib(std::process::id()), Arc::new(AtomicU64::new(0)));
         let seen = peak.clone();
         let options = unpaced().on_progress(move |_| {
             if fastrand::u8(..16) == 0 {

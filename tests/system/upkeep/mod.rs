@@ -33,6 +33,17 @@ fn load(client: &Client, name: &str, keys: usize) -> Tree {
     client.bulk_load(name, TreeOptions::new(), (0..keys).map(|n| (key(n), value(n, 0)))).unwrap()
 }
 
+/// Puts what [`load`] does, in turn with values that then go and leave the pools in pieces.
+fn scatter(client: &Client, name: &str, keys: usize) {
+    let [tree, filler] = [name, "filler"].map(|name| client.open_tree(name).unwrap());
+    for n in 0..keys {
+        tree.put(key(n), value(n, 0)).unwrap();
+        // A client leases the blocks of each size side by side.
+        (2 * n..2 * n + 2).for_each(|twin| filler.put(key(twin), value(n, 0)).unwrap());
+    }
+    client.drop_tree("filler").unwrap();
+}
+
 #[track_caller]
 fn assert_as_loaded(tree: &Tree, keys: usize) {
     assert_eq!(tree.check().unwrap().problems, [""; 0]);

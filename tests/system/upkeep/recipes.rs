@@ -3,27 +3,30 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use farleaf::{Client, Error};
+use farleaf::{Bytes, Client, Error};
 use serde_json::Value;
 
 use super::{assert_as_loaded, load};
 use crate::pool_file::pool_path;
-use crate::stored_pools::{VERSION_1, contents};
 use crate::support::{ServerProcess, farleaf, patient_client, url_of};
 
 fn json(url: &str, args: &[&str]) -> Value {
     serde_json::from_str(&farleaf(url, args).expect(0, &[]).stdout).unwrap()
 }
 
-#[track_caller]
-fn assert_as_released(client: &Client) {
-    for (name, _, entries) in contents() {
-        let tree = client.find_tree(name).unwrap().unwrap();
+const RELEASED: [&[u8]; 2] = [
+    include_bytes!("../../released/fixtures/node-0.pool"),
+    include_bytes!("../../released/fixtures/node-1.pool"),
+];
+
+/// Every tree's entries, once it has passed its check.
+fn contents(client: &Client) -> BTreeMap<String, Vec<(Bytes, Bytes)>> {
+    let read = |name: String| {
+        let tree = client.find_tree(&name).unwrap().unwrap();
         assert_eq!(tree.check().unwrap().problems, [""; 0]);
-        let text = |bytes: farleaf::Bytes| String::from_utf8(bytes.to_vec()).unwrap();
-        let found = tree.iter().map(Result::unwrap).map(|(key, value)| (text(key), text(value)));
-        assert_eq!(BTreeMap::from_iter(found), entries);
-    }
+        (name, tree.iter().map(Result::unwrap).collect())
+    };
+    client.list_trees().unwrap().into_iter().map(read).collect()
 }
 
 /// docs/upgrading.md, on pool files that the release wrote.
@@ -32,30 +35,32 @@ fn upgrading_from_the_release() {
     let (directory, _) = pool_path();
     let path = |name: &str| directory.path().join(name).to_str().unwrap().to_owned();
     let mut servers = Vec::from_iter([0, 1].map(|id| {
-        let (pool, size) = (path(&id.to_string()), VERSION_1[id].len().to_string());
-        fs::write(&pool, VERSION_1[id]).unwrap();
+        let (pool, size) = (path(&id.to_string()), RELEASED[id].len().to_string());
+        fs::write(&pool, RELEASED[id]).unwrap();
         ServerProcess::start(&["--id", &id.to_string(), "--pool", &pool, "--size", &size])
     }));
     servers.push(ServerProcess::start(&["--id", "2"]));
     let (url, dump) = (url_of(&servers), path("cluster.dump"));
     let client = patient_client(&url);
+    let released = contents(&client);
+    assert_eq!(released["numbers"].len(), 1300);
     assert_eq!(json(&url, &["sessions", "--json"])["sessions"][0]["outdated"], false);
     farleaf(&url, &["gc"]).expect(0, &["freed 0 blocks"]);
 
     // Trees of format 1 move too, but for the first nodes that the release put on node 1.
     farleaf(&url, &["rebalance"]).expect(0, &["moved"]);
-    assert_as_released(&client);
+    assert!(contents(&client) == released);
     let refused = farleaf(&url, &["drain", "1"]).expect(3, &["node 1 stays", "--replace"]);
     assert!(refused.stderr.contains("first nodes"));
-    assert_as_released(&client);
+    assert!(contents(&client) == released);
 
-    farleaf(&url, &["dump", "--all", &dump]).expect(0, &["from 2 trees"]);
-    farleaf(&url, &["restore", "--all", "--replace", &dump]).expect(0, &["restored 2000 entries"]);
-    farleaf(&url, &["--tree", "short", "put", "k", "v", "--ttl", "1h"]).expect(0, &[]);
-    farleaf(&url, &["--tree", "short", "del", "k"]).expect(0, &[]);
+    farleaf(&url, &["dump", "--all", &dump]).expect(0, &["from 13 trees"]);
+    farleaf(&url, &["restore", "--all", "--replace", &dump]).expect(0, &["restored 1300 entries"]);
+    farleaf(&url, &["--tree", "deep", "put", "k", "v", "--ttl", "1h"]).expect(0, &[]);
+    farleaf(&url, &["--tree", "deep", "del", "k"]).expect(0, &[]);
     farleaf(&url, &["drain", "1"]).expect(0, &["retired"]);
     servers[1].terminate();
-    assert_as_released(&client);
+    assert!(contents(&client) == released);
 }
 
 /// docs/failures.md, "A lost node".

@@ -6,7 +6,7 @@ use farleaf::{Client, Error, Refusal, Tree, TreeOptions};
 use farleaf_common::control::Request;
 use fastrand::Rng;
 
-use super::{assert_as_loaded, key, load, under_load, unpaced, used_bytes, value};
+use super::{assert_as_loaded, key, load, scatter, under_load, unpaced, used_bytes, value};
 use crate::support::{
     RawSession, ServerProcess, Workload, cluster, eventually, farleaf, patient_client, scaled,
     url_of,
@@ -143,12 +143,7 @@ fn memory_that_small_values_leave_in_pieces_holds_large_ones_with_no_command() {
 fn compact_makes_holes_usable_under_load() {
     let server = ServerProcess::start(&["--size", "16MiB"]);
     let (client, keys) = (patient_client(&server.url()), scaled(6000).max(600));
-    let [tree, filler] = ["t", "filler"].map(|name| client.open_tree(name).unwrap());
-    for n in 0..keys {
-        tree.put(key(n), value(n, 0)).unwrap();
-        filler.put(key(n), [0; 1000]).unwrap();
-    }
-    client.drop_tree("filler").unwrap();
+    scatter(&client, "t", keys);
     let before = server.metric("pool_unusable_bytes");
     assert!(before > keys as u64 * 300, "{before}");
     let planned = client.compact(unpaced().dry_run(true)).unwrap();

@@ -1,11 +1,13 @@
 //! What a client has done, counted without any word that two threads write.
 
+pub(crate) mod latencies;
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use farleaf_fabric::fork::thread_number;
 
-use crate::latencies::Histogram;
+use latencies::Histogram;
 
 macro_rules! counters {
     ($(#[doc = $doc:literal] $name:ident,)*) => {
@@ -41,7 +43,7 @@ macro_rules! counters {
             pub holds: [Work; 2],
             /// The bytes read and written when [`has_moved`](Self::has_moved) last said yes.
             moved_mark: Count,
-            /// By [`Call`](crate::latencies::Call).
+            /// By [`Call`](crate::counters::latencies::Call).
             pub latencies: [Histogram; 2],
         }
 

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use crate::counters::{Count, Counters, Tallies};
+use super::{Count, Counters, Tallies};
 
 /// The bounds are 1 µs, and then four times the one before, up to about 4 s.
 const BOUNDS: usize = 12;
