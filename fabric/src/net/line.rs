@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use farleaf_common::control::wire::{ToClient, ToServer};
 use farleaf_common::control::{Notice, Reply, Request};
+use futures_util::FutureExt;
+use futures_util::future::Shared;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::unconstrained;
@@ -22,8 +24,9 @@ type Unanswered = Mutex<VecDeque<(Instant, oneshot::Sender<Reply>)>>;
 pub(super) struct ControlLine {
     fate: Arc<Fate>,
     outgoing: mpsc::UnboundedSender<Outgoing>,
-    /// Its sender is dropped when the connection is.
-    connected: watch::Receiver<()>,
+    /// Its sender is dropped when the connection is. Waiting on a `watch` would panic in a thread
+    /// that is exiting, as when a client is closed by `atexit`.
+    disconnected: Shared<oneshot::Receiver<()>>,
     notices: watch::Receiver<Notice>,
 }
 
@@ -57,7 +60,7 @@ impl ControlLine {
     pub fn start(stream: impl Stream, lease: Option<Duration>, patience: Duration) -> Self {
         let fate = Arc::new(Fate::default());
         let (outgoing, queue) = mpsc::unbounded_channel();
-        let (still_connected, connected) = watch::channel(());
+        let (still_connected, disconnected) = oneshot::channel();
         let (latest, notices) = watch::channel(Notice::default());
         let guard = EndOnDrop(fate.clone());
         tokio::spawn(async move {
@@ -74,7 +77,7 @@ impl ControlLine {
             }
             guard.0.end(&why);
         });
-        Self { fate, outgoing, connected, notices }
+        Self { fate, outgoing, disconnected: disconnected.shared(), notices }
     }
 
     /// Has `fabric` closed when the session ends, or now if it has.
@@ -98,14 +101,14 @@ impl Control for ControlLine {
         if self.is_open() {
             let _ = self.outgoing.send((ToServer::Request(request), Some(answer)));
         }
-        let (fate, mut connected) = (self.fate.clone(), self.connected.clone());
+        let (fate, disconnected) = (self.fate.clone(), self.disconnected.clone());
         // Tokio's budget would otherwise stall a blocking call that is made from inside a task.
         Box::pin(unconstrained(async move {
             // A request that is sent just as the task ends stays in the queue, and is never dropped.
             let reply = tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
-                _ = connected.changed() => None,
+                _ = disconnected => None,
             };
             reply.ok_or_else(|| {
                 let why = fate.ended.get().map_or("the control connection was lost", |why| why);
@@ -125,8 +128,7 @@ impl Control for ControlLine {
 
     fn close(&self) -> BoxFuture<()> {
         self.say_goodbye();
-        let mut connected = self.connected.clone();
-        Box::pin(unconstrained(async move { _ = connected.changed().await }))
+        Box::pin(unconstrained(self.disconnected.clone().map(drop)))
     }
 }
 
@@ -227,7 +229,7 @@ mod tests {
                 });
                 has_started.recv().unwrap();
                 drop(theirs);
-                let _ = runtime.block_on(line.connected.clone().changed());
+                let _ = runtime.block_on(line.disconnected.clone());
                 caller.join().unwrap()
             });
             for mut reply in replies {
