@@ -1,6 +1,7 @@
 //! Sweeps and moves beside the workers, by clients that are struck by the run's faults too.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -22,8 +23,6 @@ use crate::server::{Mischief, QUEUED};
 pub const UPKEEP_THEME: u64 = 21;
 /// One seed in this many of every other theme has upkeep too.
 pub const UPKEEP_ONE_IN: u64 = 8;
-/// The most chores that one janitor begins.
-const MAX_CHORES: u32 = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Chore {
@@ -38,6 +37,8 @@ pub enum Chore {
 pub struct Upkeep {
     pub janitors: usize,
     pub chores: Vec<Chore>,
+    /// The most that one janitor begins.
+    pub max_chores: u32,
     pub mischief: Mischief,
 }
 
@@ -51,7 +52,8 @@ impl Scenario {
         let all = [Chore::Sweep, Chore::Sweep, Chore::Compact, Chore::Rebalance, Chore::Drain];
         let chores = Vec::from_iter((0..rng.usize(1..4)).map(|_| pick(rng, &all)));
         let mischief = Mischief { deaf_percent: 0, delays_reaping: is_theme || rng.bool() };
-        let mut upkeep = Upkeep { janitors: pick(rng, &[1, 1, 1, 2]), chores, mischief };
+        let mut upkeep =
+            Upkeep { janitors: pick(rng, &[1, 1, 1, 2]), chores, max_chores: 12, mischief };
         if is_theme {
             self.dwell_on_upkeep(rng, &mut upkeep);
         } else {
@@ -67,7 +69,7 @@ impl Scenario {
     fn dwell_on_upkeep(&mut self, rng: &mut Rng, upkeep: &mut Upkeep) {
         let with_faults = !self.faults.is_empty();
         let mut faults = self.faults.clone();
-        (upkeep.chores, upkeep.janitors) = (vec![Chore::Sweep], 1);
+        (upkeep.chores, upkeep.janitors, upkeep.max_chores) = (vec![Chore::Sweep], 1, 60);
         (self.departures, self.late_server, self.actions) = (false, false, 400);
         (self.chaos.stall, self.chaos.longest_stall_ns) = (20, pick(rng, &[100_000, 600_000]));
         match rng.u8(..6) {
@@ -75,6 +77,7 @@ impl Scenario {
             0 => {
                 self.race_merges(rng);
                 upkeep.chores = vec![Chore::Compact, Chore::Rebalance, Chore::Drain];
+                upkeep.max_chores = 12;
                 (self.servers, self.preloaded, faults) = (3, true, self.faults.clone());
                 self.key_style = pick(rng, &[KeyStyle::Long, self.key_style]);
                 (self.key_count, self.contrary_percent) = (20, 40);
@@ -130,7 +133,7 @@ impl Scenario {
 
 /// Starts a janitor, and another in its place whenever it dies, for as long as the workers work.
 pub async fn keep_a_janitor(run: &Arc<Run>, mut rng: Rng) {
-    let left = Arc::new(std::sync::atomic::AtomicU32::new(MAX_CHORES));
+    let left = Arc::new(AtomicU32::new(run.scenario.upkeep.as_ref().map_or(0, |it| it.max_chores)));
     while run.has_actions_left() && left.load(Relaxed) > 0 {
         let host = run.cluster.host();
         run.hosts.lock().push(host.clone());
@@ -200,6 +203,9 @@ async fn tend(run: &Run, client: &AsyncClient, rng: &mut Rng) {
                 .faults
                 .iter()
                 .any(|it| matches!(it, Fault::OwnSweep | Fault::Blackout)) => {}
+        // No client may yet have found the node between two changes of its copies.
+        Err(Error::InvalidArgument { reason, .. })
+            if run.scenario.replication.is_some() && reason.contains("has no node") => {}
         done => _ = run.judge(Call::Loads, done),
     }
 }

@@ -146,7 +146,13 @@ async fn load(
         if replacing { loader.replace().await } else { loader.finish().await }
     };
     match result.await {
-        Ok(_) => pending.applied(),
+        Ok(tree) => {
+            pending.applied();
+            if run.scenario.upkeep.is_some() {
+                let report = tree.check().await?;
+                assert!(report.ok(), "check of a new load: {:?}", report.problems);
+            }
+        }
         Err(Error::TreeExists { .. }) if !replacing => {
             pending.returned(Found::Something, Left::Unchanged);
         }
