@@ -8,7 +8,7 @@ use std::time::Duration;
 use farleaf::sim::Tuning;
 use farleaf::{AsyncClient, Error, Refusal, UpkeepOptions};
 use farleaf_common::probe::Mark;
-use farleaf_fabric::sim::Fuse;
+use farleaf_fabric::sim::{Chaos, Fuse};
 use fastrand::Rng;
 
 use crate::cancel::Cancel;
@@ -40,6 +40,12 @@ pub struct Upkeep {
     /// The most that one janitor begins.
     pub max_chores: u32,
     pub mischief: Mischief,
+    /// Whether every client leases and frees many blocks at a time.
+    pub hoards: bool,
+    /// Whether workers often pause, which lets sweeps keep up with them.
+    pub dawdles: bool,
+    /// Whether the run begins with an [orphan](crate::orphan).
+    pub has_orphan: bool,
 }
 
 pub fn has_upkeep(seed: u64) -> bool {
@@ -52,8 +58,10 @@ impl Scenario {
         let all = [Chore::Sweep, Chore::Sweep, Chore::Compact, Chore::Rebalance, Chore::Drain];
         let chores = Vec::from_iter((0..rng.usize(1..4)).map(|_| pick(rng, &all)));
         let mischief = Mischief { deaf_percent: 0, delays_reaping: is_theme || rng.bool() };
+        let janitors = pick(rng, &[1, 1, 1, 2]);
+        let (max_chores, hoards, dawdles, has_orphan) = (12, false, false, false);
         let mut upkeep =
-            Upkeep { janitors: pick(rng, &[1, 1, 1, 2]), chores, max_chores: 12, mischief };
+            Upkeep { janitors, chores, max_chores, mischief, hoards, dawdles, has_orphan };
         if is_theme {
             self.dwell_on_upkeep(rng, &mut upkeep);
         } else {
@@ -72,7 +80,14 @@ impl Scenario {
         (upkeep.chores, upkeep.janitors, upkeep.max_chores) = (vec![Chore::Sweep], 1, 60);
         (self.departures, self.late_server, self.actions) = (false, false, 400);
         (self.chaos.stall, self.chaos.longest_stall_ns) = (20, pick(rng, &[100_000, 600_000]));
-        match rng.u8(..6) {
+        let flavour = rng.u8(..6);
+        if matches!(flavour, 1 | 3 | 4) {
+            // Sweeps are quick and many, and the servers' mischief supplies the stalls.
+            self.chaos = Chaos { stall: 0, stall_within: 0, stall_within_reads: 0, ..self.chaos };
+            (self.triggers, self.cancel_percent) = ([Mark::NameRemoved; 3], 0);
+            upkeep.dawdles = true;
+        }
+        match flavour {
             // Nodes and records move under splits and merges.
             0 => {
                 self.race_merges(rng);
@@ -88,12 +103,12 @@ impl Scenario {
                 (self.tree_format, self.long_value_percent) =
                     (farleaf::sim::TreeFormat::Mixed, 100);
                 (self.servers, self.clients, self.tasks_per_client) = (1, 4, 1);
-                (self.reuses_at_once, self.preloaded, self.reach) = (true, true, [QUEUED; 3]);
-                (self.geometry.lock_count, self.actions, self.cancel_percent) = (64, 700, 0);
-                self.weights =
-                    vec![(Action::Manage, 40), (Action::Linger, 200), (Action::Write, 100)];
+                (self.reuses_at_once, self.preloaded, self.reach) = (true, false, [QUEUED; 3]);
+                (self.key_count, upkeep.has_orphan) = (36, with_faults);
+                (self.geometry.lock_count, self.actions) = (64, 200);
+                self.weights = vec![(Action::Linger, 200), (Action::Write, 100)];
+                self.weights.push(pick(rng, &[(Action::Manage, 40), (Action::OpenOrDrop, 20)]));
                 (faults, self.fault_per_mille) = (vec![Fault::Death; 12], 2);
-                self.triggers = [Mark::NameRemoved; 3];
             }
             // Merges that were cut short are met while they are being swept.
             2 => {
@@ -108,16 +123,15 @@ impl Scenario {
                 (self.key_style, self.long_value_percent) = (KeyStyle::Long, 90);
                 (self.key_count, self.spread, self.phase_actions) = (20, 20, 40);
                 (self.weights, self.actions) = (vec![(Action::Write, 100)], 600);
-                (self.geometry.lock_count, self.chaos.stall) = (64, 0);
+                (self.geometry.lock_count, upkeep.hoards) = (64, true);
                 (faults, self.fault_per_mille) = (vec![Fault::Fencing], 1);
                 upkeep.mischief.deaf_percent = if with_faults { 30 } else { 0 };
-                self.triggers = [Mark::BlockOnOtherServer; 3];
             }
             // Long values are overwritten all over the tree, perhaps by clients that are fenced and
             // send their frees late.
-            flavour => {
+            _ => {
                 if flavour == 4 {
-                    (self.servers, self.reach, self.chaos.stall) = (1, [QUEUED; 3], 0);
+                    (self.servers, self.reach, upkeep.hoards) = (1, [QUEUED; 3], true);
                     (self.clients, self.tasks_per_client, self.actions) = (3, 1, 600);
                     (faults, self.fault_per_mille) = (vec![Fault::Fencing], 60);
                 }

@@ -26,6 +26,7 @@ mod keys;
 #[cfg(test)]
 mod leases;
 mod model;
+mod orphan;
 mod rules;
 mod run;
 mod scenario;

@@ -23,7 +23,7 @@ use crate::keys::{draw_keys, draw_value};
 use crate::scenario::{PATIENCE, Scenario, THEMES};
 use crate::server::Server;
 use crate::worker::Worker;
-use crate::{audit, cells, janitor, trees};
+use crate::{audit, cells, janitor, orphan, trees};
 
 /// The tree that most of the work goes to.
 pub const MAIN_TREE: &str = "main";
@@ -223,13 +223,13 @@ impl Run {
             trees::preload(self, &client, rng).await;
             client.close().await;
         }
+        if self.scenario.upkeep.as_ref().is_some_and(|upkeep| upkeep.has_orphan) {
+            orphan::play(self, rng).await;
+        }
         let stalls = [20, 100, 400].map(|micros| Mishap::Stall(Duration::from_micros(micros)));
         let mut mishaps: Vec<_> = faults.iter().filter_map(|fault| fault.mishap()).collect();
         mishaps.extend(stalls);
         let mischief = self.scenario.upkeep.as_ref().map(|it| it.mischief).unwrap_or_default();
-        if mischief.deaf_percent > 0 {
-            mishaps = vec![Mishap::Stall(Duration::from_millis(2))];
-        }
         self.cluster.servers.iter().for_each(|server| server.set_mischief(mischief));
         *self.cluster.ambush.lock() = Some(Ambush { triggers, mishaps });
     }

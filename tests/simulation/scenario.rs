@@ -528,8 +528,7 @@ impl Scenario {
         if self.sizes == Sizes::Shipped {
             return tuning;
         }
-        // Such a client still has blocks from before a round when it does not hear of it.
-        if self.upkeep.as_ref().is_some_and(|upkeep| upkeep.mischief.deaf_percent > 0) {
+        if self.upkeep.as_ref().is_some_and(|upkeep| upkeep.hoards) {
             return tuning;
         }
         let choices = if self.reuses_at_once { 1 } else { 5 };

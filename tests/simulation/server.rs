@@ -11,7 +11,7 @@ use farleaf_common::control::upkeep::Chore;
 use farleaf_common::control::{FabricKind, Notice, Reply, Request, ServerInfo, Version};
 use farleaf_common::ids::{NodeId, PoolId, SessionId};
 use farleaf_fabric::memory::Memory;
-use farleaf_fabric::sim::{Access, Process, ServerId, Sim, SimFabric, Target};
+use farleaf_fabric::sim::{Access, Fuse, Mishap, Process, ServerId, Sim, SimFabric, Target};
 use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded};
 use futures_util::FutureExt;
 use futures_util::future::{Either, Shared, select};
@@ -20,6 +20,8 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 
 type Call = (Request, oneshot::Sender<Reply>);
+/// Which request to hold, and whom to give the means of releasing it.
+type Trap = (fn(&Request) -> bool, oneshot::Sender<oneshot::Sender<()>>);
 
 /// How a server's clients reach its memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,15 +31,19 @@ pub enum Reach {
     Either,
 }
 
+/// Long enough for a sweep to walk the trees.
+const STALL: Duration = Duration::from_millis(2);
+
 pub const QUEUED: Reach = Reach::Only(Access::Queued);
 pub const MAPPED: Reach = Reach::Only(Access::Mapped);
 
 /// How a server's control connections get in the way of a round of upkeep.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mischief {
-    /// How often a session is not told that a round has begun, and is fenced a little later.
+    /// How often a session is not told that a round has begun. Its client then stalls while it
+    /// writes a node, and is fenced.
     pub deaf_percent: u8,
-    /// Whether a request to free leaks may be long on its way.
+    /// Whether a request to free leaks is long on its way.
     pub delays_reaping: bool,
 }
 
@@ -60,6 +66,7 @@ struct State {
     crashes: u32,
     full: bool,
     mischief: Mischief,
+    trap: Option<Trap>,
     is_stopped: bool,
     calls: u64,
 }
@@ -83,6 +90,7 @@ impl Server {
             crashes: 0,
             full: false,
             mischief: Mischief::default(),
+            trap: None,
             is_stopped: false,
             calls: 0,
         };
@@ -144,6 +152,13 @@ impl Server {
 
     pub fn set_mischief(&self, mischief: Mischief) {
         self.state.lock().mischief = mischief;
+    }
+
+    /// Holds the next request that `is_awaited`, until what the future gives is dropped.
+    pub fn intercept(&self, is_awaited: fn(&Request) -> bool) -> impl Future<Output: Send> + use<> {
+        let (tell, told) = oneshot::channel();
+        self.state.lock().trap = Some((is_awaited, tell));
+        told
     }
 
     pub fn stop_for_good(&self) {
@@ -235,22 +250,28 @@ impl Attendant {
 
     async fn answer(&self, mut inbox: mpsc::UnboundedReceiver<Call>) {
         let sim = &self.server.sim;
-        let mut hung_up = pin!(self.link.hung_up());
+        let (mut hung_up, mut has_listed_leaks) = (pin!(self.link.hung_up()), false);
         // What was sent before the connection closed still arrives, unless the sender died.
         while let Either::Left((Some((request, answer)), _)) =
             select(pin!(inbox.recv()), hung_up.as_mut()).await
         {
+            let trap =
+                self.server.state.lock().trap.take_if(|(is_awaited, _)| is_awaited(&request));
+            if let Some((_, tell)) = trap {
+                let (release, released) = oneshot::channel();
+                let _ = tell.send(release);
+                let _ = released.await;
+            }
             let delays_reaping = self.server.state.lock().mischief.delays_reaping;
             match request {
                 // Nobody waits for these, and what follows them is already on its way.
                 Request::Chore(Chore::Idle(_) | Chore::Introduce { .. }) => {}
-                Request::Chore(Chore::Reap(_))
-                    if delays_reaping && sim.random().is_multiple_of(3) =>
-                {
+                Request::Chore(Chore::Reap(_)) if delays_reaping && has_listed_leaks => {
                     sim.sleep(Duration::from_micros(sim.random() % 1500)).await;
                 }
                 _ => sim.sleep(sim.hop()).await,
             }
+            has_listed_leaks = matches!(request, Request::Chore(Chore::Leaks(_)));
             let lost = self.client.is_dead() && sim.random().is_multiple_of(2);
             let Some(reply) = (!lost).then(|| self.handle(request)).flatten() else { break };
             // The caller need not wait for the answer.
@@ -271,7 +292,10 @@ impl Attendant {
             let deaf_percent = u64::from(self.server.state.lock().mischief.deaf_percent);
             let is_news = notice.season.floor != 0 && latest.borrow().season.floor == 0;
             if is_news && deaf_percent > 0 && sim.random() % 100 < deaf_percent {
-                return sim.sleep(Duration::from_micros(20 + sim.random() % 600)).await;
+                sim.sleep(Duration::from_micros(10 + sim.random() % 100)).await;
+                let (pieces, mishap) = (sim.random() as u32 % 2, Mishap::Stall(STALL));
+                self.client.set_fuse(Some(Fuse { pieces, write_bytes: 150, mishap }));
+                return sim.sleep(Duration::from_micros(600)).await;
             }
             sim.sleep(sim.hop()).await;
             latest.send_replace(notice);

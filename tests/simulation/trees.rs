@@ -141,7 +141,7 @@ async fn load(
         }
         // A whole sweep may pass meanwhile.
         if run.scenario.upkeep.is_some() && rng.u8(..4) == 0 {
-            run.cluster.sim.sleep(Duration::from_micros(rng.u64(..2000))).await;
+            run.cluster.sim.sleep(Duration::from_micros(rng.u64(..4000))).await;
         }
         if replacing { loader.replace().await } else { loader.finish().await }
     };

@@ -72,7 +72,9 @@ impl Worker {
             let is_slow = run.scenario.replication.is_some() || run.scenario.upkeep.is_some();
             if is_slow && self.rng.u8(..8) == 0 {
                 // Copies and upkeep take far longer than a run would otherwise last.
-                run.cluster.sim.sleep(Duration::from_micros(self.rng.u64(..200))).await;
+                let dawdles = run.scenario.upkeep.as_ref().is_some_and(|it| it.dawdles);
+                let micros = self.rng.u64(..if dawdles { 1400 } else { 200 });
+                run.cluster.sim.sleep(Duration::from_micros(micros)).await;
             }
             let action = self.draw_action();
             let cancel_percent = if matches!(action, Action::Survey) { 50 } else { cancel_percent };
