@@ -58,10 +58,14 @@ some_tests() {
     "$@"
 }
 
+# need_lists NAME: fetches the package lists if they lack one that is to be downloaded, not installed.
+need_lists() {
+    apt-cache show "$1" >/dev/null 2>&1 || as_root apt-get update -qq
+}
+
 need_guest() {
     need_packages qemu-system-x86 ibverbs-providers iproute2 memcached xz-utils
-    # The guest's kernel is downloaded and not installed, which needs the package lists too.
-    apt-cache show linux-image-amd64 >/dev/null 2>&1 || as_root apt-get update -qq
+    need_lists linux-image-amd64
 }
 
 # in_guest [OPTION]... -- COMMAND...: runs a command, or a function of these scripts, in the
