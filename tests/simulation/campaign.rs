@@ -126,16 +126,17 @@ pub fn both_ways(
     const MAX_REPORTED: usize = 8;
     let mut outcomes = [Outcome::default(), Outcome::default()];
     for from in seeds.clone().step_by(STRIDE as usize) {
+        let mut reports = Vec::new();
         for (faults, total) in [false, true].into_iter().zip(&mut outcomes) {
             let part = from..seeds.end.min(from + STRIDE);
             let part = part.map(|seed| subject.seed(seed));
             let outcome = Setting { faults, without: None }.campaign(part, MAX_REPORTED);
-            if !outcome.failures.is_empty() {
-                let reports: Vec<_> = outcome.failures.iter().map(Failure::to_string).collect();
-                return Err(reports.join("\n\n"));
-            }
+            reports.extend(outcome.failures.iter().map(Failure::to_string));
             total.seeds += outcome.seeds;
             total.marks.0.iter_mut().zip(outcome.marks.0).for_each(|(sum, more)| *sum += more);
+        }
+        if !reports.is_empty() {
+            return Err(reports.join("\n\n"));
         }
         progress(outcomes[1].seeds);
     }

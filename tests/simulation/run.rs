@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use farleaf::{AsyncClient, Error, TreeOptions};
+use farleaf::{AsyncClient, Error, Refusal, TreeOptions};
 use farleaf_fabric::BoxFuture;
 use farleaf_fabric::sim::{Mishap, Pace, Process, Simulation};
 use fastrand::Rng;
@@ -194,7 +194,7 @@ impl Run {
     pub async fn sweep(&self, client: &AsyncClient) {
         match client.gc().await {
             Ok(report) => assert!(report.blocks_freed == 0 || !self.is_tidy(), "blocks were lost"),
-            Err(Error::Refused { kind: farleaf::Refusal::Busy, .. }) => {}
+            Err(Error::Refused { kind: Refusal::Busy, .. }) => {}
             Err(error) => drop(self.judge::<()>(Call::Loads, Err(error))),
         }
     }
@@ -202,8 +202,12 @@ impl Run {
     pub async fn maintain(&self, client: &AsyncClient, rng: &mut Rng) {
         let Some(groups) = &self.cluster.groups else { return };
         let done = groups.maintain(client, rng).await;
-        // A fault may take the mirror away first.
-        if self.scenario.faults == [crate::faults::Fault::Maintenance] {
+        // A fault may take the mirror away first, and a drain the whole node.
+        let is_gone = matches!(
+            done,
+            Err(Error::InvalidArgument { .. } | Error::Refused { kind: Refusal::NoMirror, .. })
+        ) && self.is_draining.load(Relaxed);
+        if !is_gone && self.scenario.faults == [crate::faults::Fault::Maintenance] {
             self.judge(Call::Reads, done);
         }
     }
