@@ -82,6 +82,19 @@ fn round_trips_go_with_batches_and_levels_and_not_with_rows_or_leaves() {
     }
 }
 
+#[test]
+fn a_drain_frees_what_it_has_moved_in_batches() {
+    simulate(SLOW, 2, async |cluster| {
+        let (client, tree) = open(&cluster).await;
+        let entries = Vec::from_iter((0..8000_u64).map(|n| (n.to_be_bytes(), [0; 200])));
+        tree.put_many(&entries).await.unwrap();
+        let before = cluster.servers[1].calls();
+        let moved = client.drain(1, crate::janitor::options()).await.unwrap().blocks_moved;
+        let calls = cluster.servers[1].calls() - before;
+        assert!(moved > 2000 && calls < moved / 20, "{calls} calls for {moved} blocks");
+    });
+}
+
 /// The round trips that it takes for `tasks` to delete 10,000 adjacent keys, where `pick` gives a
 /// task's `n`th key.
 fn deleting(tasks: u64, pick: fn(u64, u64) -> u64) -> u64 {

@@ -88,7 +88,8 @@ impl Cluster {
             });
         };
         let allowance = region.borrow_session(&epoch::pin()).map(|session| session.allowance());
-        let batch_bytes = BATCH_BYTES.min(allowance.unwrap_or(BATCH_BYTES));
+        // A node that is being drained allows nothing, and would fall behind with a request a block.
+        let batch_bytes = allowance.filter(|&it| it > 0).unwrap_or(BATCH_BYTES).min(BATCH_BYTES);
         let mut frees = region.frees.0.lock();
         frees.0.push(Returned { offset: addr.offset(), tag });
         frees.1 += u64::from(bytes);
