@@ -7,7 +7,9 @@ use std::future::ready;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use farleaf_common::control::{FabricKind, Grant, Notice, Reply, Request, ServerInfo, Version};
+use farleaf_common::control::{
+    FabricKind, Grant, Notice, Reply, Request, ServerInfo, SessionState, Version,
+};
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::{
     BoxFuture, Connection, Control, Fabric, FabricError, Posted, SessionEnded, Ticket, Verb,
@@ -71,6 +73,9 @@ impl Fabric for Void {
 impl Control for Void {
     fn call(&self, request: Request) -> BoxFuture<Result<Reply, SessionEnded>> {
         Box::pin(ready(Ok(match request {
+            // These may have been meant for the server, just before the news came.
+            Request::Allocate { .. } => Reply::Blocks { blocks: Vec::new(), free_bytes: 0 },
+            Request::Inquire(_) => Reply::Session(SessionState::Finished),
             Request::Free(_) => Reply::Done,
             _ => Reply::Refused("it has been drained".into()),
         })))
@@ -86,5 +91,18 @@ impl Control for Void {
 
     fn close(&self) -> BoxFuture<()> {
         Box::pin(ready(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_request_for_blocks_finds_none_and_is_no_error() {
+        let reply = Void.call(Request::Allocate { size: 64, count: 1 }).now_or_never();
+        assert!(matches!(reply, Some(Ok(Reply::Blocks { blocks, .. })) if blocks.is_empty()));
     }
 }
