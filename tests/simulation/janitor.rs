@@ -15,6 +15,7 @@ use crate::cancel::Cancel;
 use crate::faults::{Call, Fault};
 use crate::host::SimHost;
 use crate::keys::KeyStyle;
+use crate::prologue::Prologue;
 use crate::run::Run;
 use crate::scenario::{Action, Scenario, Sizes, THEMES, pick};
 use crate::server::{Mischief, QUEUED};
@@ -44,8 +45,7 @@ pub struct Upkeep {
     pub hoards: bool,
     /// Whether workers often pause, which lets sweeps keep up with them.
     pub dawdles: bool,
-    /// Whether the run begins with an [orphan](crate::orphan).
-    pub has_orphan: bool,
+    pub prologue: Option<Prologue>,
 }
 
 pub fn has_upkeep(seed: u64) -> bool {
@@ -59,9 +59,9 @@ impl Scenario {
         let chores = Vec::from_iter((0..rng.usize(1..4)).map(|_| pick(rng, &all)));
         let mischief = Mischief { deaf_percent: 0, delays_reaping: is_theme || rng.bool() };
         let janitors = pick(rng, &[1, 1, 1, 2]);
-        let (max_chores, hoards, dawdles, has_orphan) = (12, false, false, false);
+        let (max_chores, hoards, dawdles, prologue) = (12, false, false, None);
         let mut upkeep =
-            Upkeep { janitors, chores, max_chores, mischief, hoards, dawdles, has_orphan };
+            Upkeep { janitors, chores, max_chores, mischief, hoards, dawdles, prologue };
         if is_theme {
             self.dwell_on_upkeep(rng, &mut upkeep);
         } else {
@@ -104,7 +104,7 @@ impl Scenario {
                     (farleaf::sim::TreeFormat::Mixed, 100);
                 (self.servers, self.clients, self.tasks_per_client) = (1, 4, 1);
                 (self.reuses_at_once, self.preloaded, self.reach) = (true, false, [QUEUED; 3]);
-                (self.key_count, upkeep.has_orphan) = (36, with_faults);
+                (self.key_count, upkeep.prologue) = (36, with_faults.then_some(Prologue::Orphan));
                 (self.geometry.lock_count, self.actions) = (64, 200);
                 self.weights = vec![(Action::Linger, 200), (Action::Write, 100)];
                 self.weights.push(pick(rng, &[(Action::Manage, 40), (Action::OpenOrDrop, 20)]));
@@ -125,6 +125,8 @@ impl Scenario {
                 (self.weights, self.actions) = (vec![(Action::Write, 100)], 600);
                 (self.geometry.lock_count, upkeep.hoards) = (64, true);
                 (faults, self.fault_per_mille) = (vec![Fault::Fencing], 1);
+                (self.preloaded, upkeep.prologue) =
+                    (false, with_faults.then_some(Prologue::Straggler));
                 upkeep.mischief.deaf_percent = if with_faults { 30 } else { 0 };
             }
             // Long values are overwritten all over the tree, perhaps by clients that are fenced and

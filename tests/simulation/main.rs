@@ -26,7 +26,7 @@ mod keys;
 #[cfg(test)]
 mod leases;
 mod model;
-mod orphan;
+mod prologue;
 mod rules;
 mod run;
 mod scenario;

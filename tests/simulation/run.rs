@@ -23,7 +23,7 @@ use crate::keys::{draw_keys, draw_value};
 use crate::scenario::{PATIENCE, Scenario, THEMES};
 use crate::server::Server;
 use crate::worker::Worker;
-use crate::{audit, cells, janitor, orphan, trees};
+use crate::{audit, cells, janitor, trees};
 
 /// The tree that most of the work goes to.
 pub const MAIN_TREE: &str = "main";
@@ -227,8 +227,8 @@ impl Run {
             trees::preload(self, &client, rng).await;
             client.close().await;
         }
-        if self.scenario.upkeep.as_ref().is_some_and(|upkeep| upkeep.has_orphan) {
-            orphan::play(self, rng).await;
+        if let Some(prologue) = self.scenario.upkeep.as_ref().and_then(|upkeep| upkeep.prologue) {
+            prologue.play(self, rng).await;
         }
         let stalls = [20, 100, 400].map(|micros| Mishap::Stall(Duration::from_micros(micros)));
         let mut mishaps: Vec<_> = faults.iter().filter_map(|fault| fault.mishap()).collect();

@@ -67,6 +67,8 @@ struct State {
     full: bool,
     mischief: Mischief,
     trap: Option<Trap>,
+    /// The sessions that get no more notices.
+    deaf: Vec<SessionId>,
     is_stopped: bool,
     calls: u64,
 }
@@ -91,6 +93,7 @@ impl Server {
             full: false,
             mischief: Mischief::default(),
             trap: None,
+            deaf: Vec::new(),
             is_stopped: false,
             calls: 0,
         };
@@ -159,6 +162,13 @@ impl Server {
         let (tell, told) = oneshot::channel();
         self.state.lock().trap = Some((is_awaited, tell));
         told
+    }
+
+    /// Stops telling its present sessions anything unasked, and gives their links.
+    pub fn deafen(&self) -> Vec<SimFabric> {
+        let State { deaf, links, .. } = &mut *self.state.lock();
+        deaf.extend(links.keys());
+        links.values().cloned().collect()
     }
 
     pub fn stop_for_good(&self) {
@@ -289,6 +299,9 @@ impl Attendant {
                 _ => Poll::Pending,
             });
             let notice = notice.await;
+            if self.server.state.lock().deaf.contains(&self.id) {
+                continue;
+            }
             let deaf_percent = u64::from(self.server.state.lock().mischief.deaf_percent);
             let is_news = notice.season.floor != 0 && latest.borrow().season.floor == 0;
             if is_news && deaf_percent > 0 && sim.random() % 100 < deaf_percent {

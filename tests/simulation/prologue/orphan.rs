@@ -1,6 +1,4 @@
 //! A tree whose dropper dies at once, and a client that goes on using it while it is swept up.
-//!
-//! Workers at random seldom get all of this to coincide, so it is played in order before they start.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -9,18 +7,17 @@ use farleaf::sim::Tuning;
 use farleaf::{AsyncClient, AsyncTree, Error};
 use farleaf_common::control::Request;
 use farleaf_common::control::upkeep::Chore;
-use farleaf_common::probe::{self, Mark};
+use farleaf_common::probe::Mark;
 use farleaf_fabric::sim::{Fuse, Mishap};
 use fastrand::Rng;
 use futures_util::future::{join, select};
 
+use super::{PLAYER, next};
 use crate::faults::Call;
 use crate::run::Run;
 use crate::trees::{self, OTHER_TREES};
 use crate::{audit, janitor};
 
-/// Its number in histories.
-const PLAYER: u32 = 98;
 const KEYS: u8 = 16;
 
 pub async fn play(run: &Run, rng: &mut Rng) {
@@ -75,13 +72,11 @@ pub async fn play(run: &Run, rng: &mut Rng) {
 
 /// Drops the tree from a process that dies as soon as the name is gone.
 async fn remove_name(run: &Run) {
-    let (host, before) = (run.cluster.host(), probe::count(Mark::NameRemoved));
+    let host = run.cluster.host();
     let dropper = farleaf::sim::connect(host.clone(), run.scenario.sizes.tuning()).await;
     let dropper = dropper.expect("connecting");
     let death = async {
-        while probe::count(Mark::NameRemoved) == before {
-            run.cluster.sim.sleep(Duration::from_nanos(200)).await;
-        }
+        next(run, Mark::NameRemoved).await;
         host.process.kill();
     };
     select(pin!(death), pin!(trees::drop_tree(run, &dropper, PLAYER, OTHER_TREES[0]))).await;
