@@ -77,8 +77,10 @@ pub mod sim {
     pub use crate::tuning::Tuning;
     use crate::{AsyncClient, Result};
 
-    /// Drops this thread's recycled buffers, whose old bytes would carry over into the next run.
-    pub fn forget_buffers() {
+    /// Keeps earlier runs and other threads from having any effect on this thread's next run. The
+    /// thread must share no client with another from then on.
+    pub fn isolate_run() {
+        crate::sync::collector::isolate_thread();
         crate::format::page::forget_all();
     }
 

@@ -52,7 +52,7 @@ pub struct Run {
 
 /// Plays one seed, and panics if anything is wrong. Gives a hash of all that happened.
 pub fn play(seed: u64, with_faults: bool, verbose: bool) -> u64 {
-    farleaf::sim::forget_buffers();
+    farleaf::sim::isolate_run();
     let mut rng = Rng::with_seed(seed << 1 | u64::from(with_faults));
     let mut scenario = Scenario::draw(&mut rng, seed % THEMES, with_faults);
     if janitor::has_upkeep(seed) {
