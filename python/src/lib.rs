@@ -1,6 +1,6 @@
 //! `farleaf._native`: the library's async API, as calls that Python can wait for in two ways.
 //!
-//! Each method checks and copies its arguments, and returns a [`call::Call`]. The classes in
+//! Each method checks and copies its arguments, and returns a `call::Call`. The classes in
 //! `farleaf` block on that, and those in `farleaf.aio` await it. No future touches the interpreter,
 //! so none ever waits for the GIL while it holds a leaf's lock.
 
