@@ -18,6 +18,11 @@ const HOLES_PER_LOOK: usize = 1 << 15;
 const STRETCHES_PER_LOOK: usize = 4096;
 /// The most holes that one compaction withholds. They all come back in one step.
 const MAX_WITHHELD_HOLES: usize = 1 << 18;
+/// The holes that one compaction makes let the next move larger blocks. So up to this many follow
+/// each other in a full heap that nothing else changes.
+const MAX_IN_A_ROW: u8 = 6;
+/// A client that finds no room heeds a change of one part in this many of the heap.
+const LEAST_CHANGE: u64 = 256;
 
 #[derive(Default)]
 pub(super) struct Compaction {
@@ -29,8 +34,14 @@ pub(super) struct Compaction {
     pub withheld: Holes,
     /// The lent granules that they held when they were chosen.
     owed: u64,
-    /// The bytes that were in use when the last compaction ended, and those freed since.
+    /// The granules that have been freed in them since.
+    emptied: u64,
+    /// The bytes that were in use when the last compaction chose its stretches, and those freed since.
     pub since: Option<(u64, u64)>,
+    /// How many compactions in a row have found the heap as the one before left it.
+    in_a_row: u8,
+    /// Whether the last one made enough holes for another to be worth while.
+    was_fruitful: bool,
 }
 
 struct Stretch {
@@ -59,12 +70,14 @@ fn pass(stretch: &Range<u64>, from: &mut Holes, to: &mut Holes) {
 impl Allocator {
     /// Makes holes of the granules of a block.
     pub fn give(&mut self, mut run: Range<u64>) {
-        let Compaction { closed, withheld, .. } = &mut self.compaction;
+        let Compaction { closed, withheld, emptied, .. } = &mut self.compaction;
         for (&start, &end) in closed.range(..run.end).rev() {
             if end <= run.start {
                 break;
             }
-            withheld.give(overlap(&run, &(start..end)));
+            let inside = overlap(&run, &(start..end));
+            *emptied += inside.end - inside.start;
+            withheld.give(inside);
             if end < run.end {
                 self.holes.give(end..run.end);
             }
@@ -73,6 +86,16 @@ impl Allocator {
         if !run.is_empty() {
             self.holes.give(run);
         }
+    }
+
+    /// Notes how the heap stands. What writers do to it from now on may call for another compaction.
+    pub fn begin_compaction(&mut self) {
+        let in_a_row = match self.has_changed(LEAST_CHANGE) {
+            true => 1,
+            false => self.compaction.in_a_row.saturating_add(1),
+        };
+        let since = Some((self.used_bytes(), 0));
+        self.compaction = Compaction { since, in_a_row, ..Default::default() };
     }
 
     /// Closes the sparsest stretches from the offset `from` on, for as long as the holes elsewhere
@@ -133,7 +156,8 @@ impl Allocator {
         while !self.compaction.chosen.is_empty() {
             self.reopen_half();
         }
-        self.compaction = Compaction { since: Some((self.used_bytes(), 0)), ..Default::default() };
+        let emptied_bytes = self.compaction.emptied * GRANULE_BYTES;
+        self.compaction.was_fruitful = emptied_bytes >= self.heap_bytes() / LEAST_CHANGE;
     }
 
     pub fn withheld_bytes(&self) -> u64 {
@@ -155,7 +179,10 @@ impl Allocator {
 
     /// Whether a client that finds no room should try a compaction.
     pub fn may_compact(&self) -> bool {
-        !self.is_shut && self.free_bytes() >= self.heap_bytes() / 64 && self.has_changed(256)
+        let Compaction { was_fruitful, in_a_row, .. } = self.compaction;
+        (was_fruitful && in_a_row < MAX_IN_A_ROW || self.has_changed(LEAST_CHANGE))
+            && self.free_bytes() >= self.heap_bytes() / 64
+            && !self.is_shut
     }
 
     /// Whether one is due although there is still room.

@@ -155,7 +155,9 @@ impl Pool {
             Chore::Reap(offsets) if is_clear => return Ok(self.reap(round, &offsets)),
             Chore::Shut => self.allocator.is_shut = true,
             Chore::Withhold { from, wanted_bytes } => {
-                round.has_compacted = true;
+                if !std::mem::replace(&mut round.has_compacted, true) {
+                    self.allocator.begin_compaction();
+                }
                 let (extents, next) = self.allocator.withhold(from, wanted_bytes);
                 return found(Finding::Extents { extents, next });
             }

@@ -93,6 +93,33 @@ fn a_round_ends_with_its_session_and_leaves_every_hole_as_it_was() {
 }
 
 #[test]
+fn a_compaction_may_follow_one_that_made_holes_or_was_overtaken_but_not_for_ever() {
+    let (mut pool, [owner, other]) = pool();
+    let blocks = lend(&mut pool, other, 256, 4000);
+    free(&mut pool, other, blocks.iter().enumerate().filter(|(at, _)| at % 4 > 0).map(|it| it.1));
+    let mut held = Vec::from_iter(blocks.into_iter().step_by(4));
+    let mut compact = |pool: &mut Pool, moves: usize, written: u32| {
+        ask(pool, owner, BEGIN);
+        let closed = extents(ask(pool, owner, Chore::Withhold { from: 0, wanted_bytes: 4096 }));
+        let is_closed = |lent: &&mut Lent| {
+            closed.iter().any(|it| lent.offset.wrapping_sub(it.offset) < it.bytes.into())
+        };
+        for block in held.iter_mut().filter(is_closed).take(moves) {
+            let new = lend(pool, other, 256, 1)[0];
+            free(pool, other, [&std::mem::replace(block, new)]);
+        }
+        (0..written).for_each(|_| drop(lend(pool, other, 256, 1)));
+        ask(pool, owner, Chore::End { leaked_bytes: None });
+        pool.figures().may_compact
+    };
+    assert!(compact(&mut pool, 0, 40), "a writer took holes meanwhile");
+    let offered = [(); 6].map(|()| compact(&mut pool, 40, 0));
+    assert_eq!(offered, [true, true, true, true, true, false]);
+    lend(&mut pool, other, 256, 40);
+    assert!(pool.figures().may_compact && !compact(&mut pool, 0, 0));
+}
+
+#[test]
 fn no_number_in_a_chore_makes_a_server_panic() {
     let numbers = [0, 1, 17, POOL_BYTES / 2, POOL_BYTES, u64::MAX - 15, u64::MAX];
     for (is_rebuilding, offset) in [false, true].into_iter().flat_map(|it| numbers.map(|n| (it, n)))
