@@ -268,6 +268,16 @@ impl<'a> Bucket<'a> {
         if self.shape.is_packed() { self.heap().entry(slot).record() } else { None }
     }
 
+    /// The record that holds an entry's value, with its key or not.
+    #[inline(always)]
+    pub fn record(&self, slot: usize) -> Option<RecordRef> {
+        if self.shape.is_packed() || self.key_len(slot).is_none() {
+            self.stored(slot).record()
+        } else {
+            None
+        }
+    }
+
     #[inline(always)]
     pub fn note(&self, slot: usize) -> Note {
         if self.shape.is_packed() {

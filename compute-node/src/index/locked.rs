@@ -7,7 +7,7 @@ use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_macros::also_now;
 use smallvec::SmallVec;
 
-use super::lookup::{Found, Lookup};
+use super::lookup::Lookup;
 use super::write::Change;
 use super::{Index, specialised};
 use crate::Bytes;
@@ -137,7 +137,7 @@ impl<P: Port> LockedLeaf<P> {
         key: Key<'_>,
         (new, note): (Option<&[u8]>, Note),
         mut value: Option<&mut Bytes>,
-    ) -> Attempt<Option<Found>> {
+    ) -> Attempt<Option<Place>> {
         let (port, seal, session) = (self.guard.port, self.route.seal, self.guard.session());
         // A write that is dropped from here on has the lock, and so lands before any later one.
         op.check_wanted(&index.cluster)?;
@@ -163,7 +163,7 @@ impl<P: Port> LockedLeaf<P> {
                 .lookup(port, sight, Leaf { shape, image }, key, value.as_deref_mut())
                 .await?
             {
-                Lookup::Found(found) => return Ok(Some(found)),
+                Lookup::Found(place) => return Ok(Some(place)),
                 Lookup::Invalid => {
                     self.guard.unlock().await;
                     return Err(Fault::Again);
@@ -171,11 +171,13 @@ impl<P: Port> LockedLeaf<P> {
                 _ if !is_whole
                     && (may_be_elsewhere || size.is_some_and(|it| !home.has_room(it))) => {}
                 Lookup::Absent => return Ok(None),
-                Lookup::Unreadable(place, record) => {
+                Lookup::Unreadable(place) => {
                     let part = if value.is_some() { Part::Whole } else { Part::Key };
+                    let record = Bucket::of(shape, image, place.0).record(place.1);
+                    let record = record.ok_or(Fault::Again)?;
                     self.is_damaged =
                         Box::pin(index.may_replace(&self.guard, record, key.bytes, part)).await?;
-                    return Ok(self.is_damaged.then_some((place, Some(record))));
+                    return Ok(self.is_damaged.then_some(place));
                 }
             }
             self.guard.read(0, &mut self.page[..shape.leaf_bytes()]).await?;

@@ -15,24 +15,22 @@ use crate::format::shape::Key;
 /// How much of a record on shared memory is asked for at once. The CPU sees to the rest.
 pub(super) const PREFETCHED_BYTES: usize = 1024;
 
-/// Where a key is in its leaf, and its record if it has one.
-pub(super) type Found = (Place, Option<RecordRef>);
-
+/// It holds no [`RecordRef`], whose odd-sized copies would stall every get and put.
 #[derive(Clone, Copy)]
 pub(super) enum Lookup {
     /// What was read is torn, frozen or of another leaf.
     Invalid,
-    Found(Found),
+    Found(Place),
     Absent,
     /// A record that might hold the key fails its checks: it has been freed, or is damaged.
-    Unreadable(Place, RecordRef),
+    Unreadable(Place),
 }
 
 impl Lookup {
     /// The note of the entry that was found in `leaf`.
     pub fn note(self, leaf: Leaf<'_>) -> Note {
         match self {
-            Self::Found(((bucket, slot), _)) => leaf.bucket(bucket).note(slot),
+            Self::Found((bucket, slot)) => leaf.bucket(bucket).note(slot),
             _ => Note::PLAIN,
         }
     }
@@ -42,8 +40,8 @@ impl Lookup {
         match self {
             Self::Found(_) => Some(Some(value)),
             Self::Absent => Some(None),
-            Self::Unreadable(..) if !follows(Rule::RereadAfterStaleRecord) => Some(None),
-            Self::Unreadable(..) | Self::Invalid => None,
+            Self::Unreadable(_) if !follows(Rule::RereadAfterStaleRecord) => Some(None),
+            Self::Unreadable(_) | Self::Invalid => None,
         }
     }
 }
@@ -64,19 +62,17 @@ impl Index {
             Sight::Invalid => Ok(Lookup::Invalid),
             Sight::Absent => Ok(Lookup::Absent),
             Sight::Here(place) => {
+                let Some(value) = value else { return Ok(Lookup::Found(place)) };
                 let (bucket, spare) = (leaf.bucket(place.0), &mut Vec::new());
-                let record = bucket.outside(place.1);
-                match (value, record) {
-                    (None, _) => {}
-                    (Some(value), None) => *value = bucket.inline_value(place.1, spare),
-                    (Some(value), Some(record)) => {
-                        match self.read_value(port, key, (record, false), spare).await? {
-                            Some(read) => *value = read,
-                            None => return Ok(Lookup::Unreadable(place, record)),
-                        }
-                    }
+                match bucket.outside(place.1) {
+                    None => *value = bucket.inline_value(place.1, spare),
+                    Some(record) => match self.read_value(port, key, (record, false), spare).await?
+                    {
+                        Some(read) => *value = read,
+                        None => return Ok(Lookup::Unreadable(place)),
+                    },
                 }
-                Ok(Lookup::Found((place, record)))
+                Ok(Lookup::Found(place))
             }
             Sight::InRecords { is_whole } => {
                 let likely = Leaf { shape: &{ *leaf.shape }, ..leaf }.likely_records(key, is_whole);
@@ -126,7 +122,7 @@ impl Index {
         let part = if value.is_some() { Part::Whole } else { Part::Key };
         let wanted = likely.iter().map(|&(_, record)| (record, part)).collect();
         let (fetched, mut lookup) = (self.fetch(port, wanted).await?, Lookup::Absent);
-        for (index, (place, record)) in likely.into_iter().enumerate() {
+        for (index, (place, _)) in likely.into_iter().enumerate() {
             let is_read = match fetched.key(index) {
                 Some(other) if other != key && follows(Rule::FingerprintIsNotEquality) => continue,
                 Some(_) => value.as_mut().is_none_or(|value| {
@@ -135,9 +131,9 @@ impl Index {
                 None => false,
             };
             if is_read {
-                return Ok(Lookup::Found((place, Some(record))));
+                return Ok(Lookup::Found(place));
             }
-            lookup = Lookup::Unreadable(place, record);
+            lookup = Lookup::Unreadable(place);
         }
         Ok(lookup)
     }

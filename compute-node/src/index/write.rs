@@ -9,7 +9,6 @@ use farleaf_macros::also_now;
 use super::Index;
 use super::hints::Unhinted;
 use super::locked::LockedLeaf;
-use super::lookup::Found;
 use super::reap::ROUNDS_WHEN_FULL;
 use crate::cluster::close::Busy;
 use crate::cluster::op::{Attempt, Effort, Fault, Op};
@@ -224,6 +223,10 @@ impl Index {
                 is_conditional.then_some(&mut found),
             )
             .await?;
+        let old = old.map(
+            #[inline(always)]
+            |place| (place, Bucket::of(shape, &*leaf.page, place.0).record(place.1)),
+        );
         if let Some(((bucket, slot), record)) = old
             && (shape.is_packed() || record.is_some())
             && let note = Bucket::of(shape, &*leaf.page, bucket).note(slot)
@@ -275,7 +278,7 @@ impl Index {
         op: &Op,
         leaf: &mut LockedLeaf<P>,
         (key, value, note, is_conditional): (Key<'_>, &[u8], Note, bool),
-        old: Option<Found>,
+        old: Option<(Place, Option<RecordRef>)>,
         sequels: &mut Vec<Sequel>,
     ) -> Attempt<()> {
         let (image, is_whole) = (Leaf { shape, image: &*leaf.page }, leaf.is_whole);
