@@ -79,7 +79,9 @@ fn every_server_is_killed_in_turn_and_nothing_is_lost() {
 
 #[test]
 fn three_copies_outlive_the_loss_of_two_at_once() {
-    let mut cluster = LocalCluster::replicated_with(1, 3, settings()).unwrap();
+    // The second may die as the primary, before it has a connection whose end the third would see.
+    let settings = settings().failover_after(Duration::from_secs(10));
+    let mut cluster = LocalCluster::replicated_with(1, 3, settings).unwrap();
     let tree = patient_client(cluster.url()).open_tree("t").unwrap();
     fill(&tree, 0..500);
     (0..2).for_each(|index| cluster.kill(index).unwrap());
