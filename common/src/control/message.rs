@@ -169,6 +169,14 @@ pub enum Request {
     SwitchOver,
     /// A request of upkeep.
     Chore(Chore),
+    /// Has a primary delete the view of another node, which has been retired. Answered by
+    /// [`Reply::Done`].
+    DropView {
+        /// That node.
+        node: NodeId,
+        /// Its pool. The view of any other is left alone.
+        pool: PoolId,
+    },
 }
 
 /// A request for blocks of one size.

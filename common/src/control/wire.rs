@@ -205,6 +205,7 @@ mod tests {
             Request::Renew,
             Request::Surrender,
             Request::SwitchOver,
+            Request::DropView { node: NodeId(3), pool: PoolId(4) },
             Request::Chore(Chore::Begin { number: 1, is_strict: true, is_asked: false }),
             Request::Chore(Chore::Keep(vec![
                 Extent { offset: 8, bytes: 32 };

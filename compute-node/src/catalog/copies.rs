@@ -68,12 +68,7 @@ impl Catalog {
     /// Has a mirror of `node` made its primary, and returns that one's address once it is.
     pub async fn switch_over(&self, node: u16, cancel: &Cancel) -> Result<String> {
         let (cluster, mut op) = (&self.cluster, Op::unless(&self.cluster, cancel));
-        let known = || self.current_regions().find(|region| region.node.0 == node);
-        if known().is_none() {
-            self.refresh().await?;
-        }
-        let region =
-            known().ok_or_else(|| Error::invalid(format!("the cluster has no node {node}")))?;
+        let region = self.find_node(node, || self.current_regions()).await?;
         let no_mirror = |why| Error::refused(Refusal::NoMirror, why);
         let mut old = None;
         // The request may be lost with its session, so it is made until the primary is another.

@@ -107,6 +107,19 @@ impl Catalog {
         surely(&self.cluster, put).await.map(|_| region.retire(fate))
     }
 
+    /// The latest region of `node` among those that `regions` gives, after a search if need be.
+    pub(super) async fn find_node<'a, I: Iterator<Item = &'a Arc<Region>>>(
+        &self,
+        node: u16,
+        regions: impl Fn() -> I,
+    ) -> Result<&'a Arc<Region>> {
+        let known = || regions().filter(|region| region.node.0 == node).last();
+        if known().is_none() {
+            self.refresh().await?;
+        }
+        known().ok_or_else(|| Error::invalid(format!("the cluster has no node {node}")))
+    }
+
     /// Asks the servers that are new or were down who they are, and takes them in.
     pub(super) async fn refresh(&self) -> Result<()> {
         let mut addresses = self.cluster.host.discover().await.unwrap_or_default();

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use farleaf_common::control::Request;
 use farleaf_common::control::upkeep::Chore;
-use farleaf_common::ids::{NodeId, RegionId};
+use farleaf_common::ids::RegionId;
 use farleaf_common::units::format_size;
+use farleaf_fabric::log;
 use futures_util::FutureExt;
 
 use super::Catalog;
@@ -12,6 +14,8 @@ use super::job::Job;
 use super::moves::{MoveReport, Plan};
 use super::round::{Round, Trees};
 use crate::cluster::blocks::Placement;
+use crate::cluster::op::{Fault, Op, retry};
+use crate::cluster::port::{Port, Queued};
 use crate::cluster::region::{Fate, Region};
 use crate::cluster::{Cluster, Directory};
 use crate::index::Index;
@@ -56,22 +60,39 @@ impl Catalog {
                     .into(),
             ));
         }
-        let known = || self.cluster.all_regions().filter(|it| it.node == NodeId(node)).last();
         self.learn_regions().await?;
-        if known().is_none() {
-            self.refresh().await?;
+        self.find_node(node, || self.cluster.all_regions()).await.cloned()
+    }
+
+    async fn retire(&self, region: &Region, fate: Fate, job: &Job) -> Result<()> {
+        if !job.options.is_dry_run {
+            self.list_as_retired(region, fate).await?;
+            // It has left all the same, and running the command again tries this again.
+            if let Err(error) = self.drop_view(region, job.op()).await {
+                log!(warn, %error, "any view of {} is still in etcd", region.node);
+            }
         }
-        known().cloned().ok_or_else(|| Error::invalid(format!("the cluster has no node {node}")))
+        Ok(())
+    }
+
+    /// Has a server of another replicated node delete the retired region's view, if it has one.
+    async fn drop_view(&self, region: &Region, mut op: Op) -> Result<()> {
+        let (cluster, Region { node, pool, .. }) = (&self.cluster, region);
+        let is_other = |other: &&Arc<Region>| other.is_replicated() && other.node != *node;
+        let Some(other) = self.current_regions().find(is_other) else { return Ok(()) };
+        let request = || Request::DropView { node: *node, pool: *pool };
+        let ask = async || {
+            let session = Queued(cluster).session(other.id)?;
+            session.call(request()).await.map_err(Fault::retrying)
+        };
+        retry!(cluster, op, ask().await).map(drop)
     }
 
     pub async fn drain(self: &Arc<Self>, node: u16, job: &Arc<Job>) -> Result<MoveReport> {
         let region = self.leaver(node).await?;
         let report = self.in_asked_round(job, true, |round| round.drain(region.clone()).boxed());
         let report = report.await?;
-        if !job.options.is_dry_run {
-            self.list_as_retired(&region, Fate::Drained).await?;
-        }
-        Ok(report)
+        self.retire(&region, Fate::Drained, job).await.map(|()| report)
     }
 
     /// Gives the names of the trees that have a part on the node.
@@ -97,10 +118,7 @@ impl Catalog {
                 broken.extend(tree.name.clone());
             }
         }
-        if !job.options.is_dry_run {
-            self.list_as_retired(&region, Fate::Forgotten).await?;
-        }
-        Ok(broken)
+        self.retire(&region, Fate::Forgotten, job).await.map(|()| broken)
     }
 }
 

@@ -75,6 +75,10 @@ impl<'a> Search<'a> {
         let Some((address, answer)) = self.asking.next().await else { return pending().await };
         self.ask(address.clone());
         let node = self.region.node;
+        // Its view may be gone, and then no primary will come.
+        if self.region.is_retired() {
+            return Err(unavailable(node, "it has been retired"));
+        }
         let answer = answer.map_err(|error| connect_error(node, error));
         let server =
             answer.and_then(|server| self.region.expect(&server, &address).map(|()| server));

@@ -259,7 +259,11 @@ impl Pool {
             }
             Request::ClaimRoot { index, value } => self.claim_root(index, value),
             Request::Chore(chore) => self.do_chore(session, chore),
-            Request::Followers | Request::Renew | Request::Surrender | Request::SwitchOver => {
+            Request::Followers
+            | Request::Renew
+            | Request::Surrender
+            | Request::SwitchOver
+            | Request::DropView { .. } => {
                 Err("this server has no part in replication that the request is for".into())
             }
         };

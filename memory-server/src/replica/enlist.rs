@@ -72,6 +72,10 @@ impl Replica {
         let me = Member { copy, address, host, machine };
         let view = match (seen, lineage) {
             (Some(view), _) if !force_primary || view.names(copy) => view,
+            (None, _) if pool.lock().is_retired() => {
+                let why = format!("its pool has been drained; start {node} with an empty one");
+                return Err(NotEnlisted::Unfit(why));
+            }
             (None, Lineage::Whole(_)) if !force_primary && !pool.lock().is_blank() => {
                 return Err(NotEnlisted::Unfit(format!(
                     "its pool is a copy of {node}, but no view of that node is stored, so nothing says \

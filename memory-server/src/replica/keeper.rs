@@ -7,6 +7,7 @@ use std::sync::Arc;
 use farleaf_common::control::group::{Member, Role, View};
 use farleaf_common::control::peer::{Answer, Call};
 use farleaf_common::control::wire::MAX_FRAME_BYTES;
+use farleaf_common::ids::{NodeId, PoolId};
 use futures_util::future::{join_all, join5, select};
 
 use super::enlist::new_copy_id;
@@ -101,8 +102,12 @@ impl Replica {
 
     /// Takes in what the store said, and says whether that was a view of this group.
     fn heed(&self, said: Result<Option<View>, String>) -> bool {
-        let gone =
-            || format!("the store has no view of {}, so the node cannot fail over", self.node);
+        let gone = || match self.pool.lock().is_retired() {
+            true => format!("{} has been drained, so this server can be stopped", self.node),
+            false => {
+                format!("the store has no view of {}, so the node cannot fail over", self.node)
+            }
+        };
         let view = said.and_then(|view| view.ok_or_else(gone));
         self.update(|state| report(&mut state.store_problem, view.as_ref().err().cloned()));
         view.is_ok_and(|view| {
@@ -119,7 +124,9 @@ impl Replica {
             // While every mirror follows it, no later view can have been acted on.
             let serving = |state: &State| state.lead.term.as_ref().map(|_| state.view().clone());
             let current = serving(&self.state.lock());
-            if let (Ok(None), Some(view)) = (&said, current) {
+            if let (Ok(None), Some(view)) = (&said, current)
+                && !self.pool.lock().is_retired()
+            {
                 tracing::warn!("the store had lost the view, which is now put back");
                 said = self.store.swap(self.node, None, Some(view)).await;
             }
@@ -140,6 +147,20 @@ impl Replica {
             self.state.lock().neighbours =
                 addresses.take(MAX_NEIGHBOURS).take_while(fits).collect();
         }
+    }
+
+    /// Deletes the view of a retired node, so that clients are told of its servers no more and its
+    /// id is free.
+    pub(super) async fn drop_view(&self, node: NodeId, pool: PoolId) -> Result<(), String> {
+        if node == self.node {
+            return Err("that is its own view".into());
+        }
+        let mut stored = self.store.read(node).await?;
+        while let Some(view) = stored.filter(|view| view.pool.id == pool) {
+            stored = self.store.swap(node, Some(view), None).await?;
+        }
+        self.learn_neighbours().await;
+        Ok(())
     }
 
     /// As a spare, keeps telling the primary that it is there.

@@ -118,6 +118,9 @@ impl Seat {
                 state.lead.errand.get_or_insert(Errand::HandOver { stay: true });
                 Reply::Done
             }),
+            (Request::DropView { node, pool }, _) => {
+                replica.drop_view(node, pool).await.map_or_else(Reply::Refused, |()| Reply::Done)
+            }
             (request, _) => {
                 let reply = replica.pool.lock().handle(session, request);
                 self.flush().await?;

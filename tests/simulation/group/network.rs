@@ -165,6 +165,10 @@ impl ViewStore for Store {
         old: Option<View>,
         new: Option<View>,
     ) -> BoxFuture<Result<Option<View>, String>> {
+        let machines = Vec::from_iter(self.0.machines.lock().iter().filter_map(Weak::upgrade));
+        if !machines.iter().any(|it| it.party() == self.1 && it.node == node) {
+            return Box::pin(std::future::ready(Err("a drained node keeps its view here".into())));
+        }
         let until = self.0.held_swaps.lock().get(&self.1).copied().unwrap_or_default();
         self.request(until.saturating_sub(self.0.sim.now()), move |store| {
             store.swap(node, old, new)

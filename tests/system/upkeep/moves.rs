@@ -3,11 +3,13 @@
 use std::sync::mpsc;
 
 use farleaf::{Error, Refusal};
-use memory_server::LocalCluster;
+use farleaf_fabric::Host;
+use farleaf_fabric::drive::block_on;
+use memory_server::{LocalCluster, Server};
 
 use super::{assert_as_loaded, load, under_load, unpaced, used_bytes};
 use crate::support::{
-    Process, ServerProcess, binary, eventually, farleaf, patient_client, scaled, url_of,
+    Process, ServerProcess, binary, eventually, farleaf, host, patient_client, scaled, url_of,
 };
 
 fn servers(count: usize) -> Vec<ServerProcess> {
@@ -91,11 +93,21 @@ fn a_node_whose_blocks_fit_nowhere_else_stays() {
 fn replicated_nodes_are_swept_and_drained_and_their_copies_agree() {
     let (mut cluster, keys) = (LocalCluster::replicated(2, 2).unwrap(), 1500);
     let (url, client) = (cluster.url().to_owned(), patient_client(cluster.url()));
-    let tree = load(&client, "t", keys);
+    let (tree, zero) = (load(&client, "t", keys), cluster.servers()[0].address().to_owned());
+    let neighbours = || block_on(host(&url).describe(&zero)).unwrap().group.unwrap().neighbours;
+    eventually("node 0 tells of node 1's servers", || neighbours().len() == 2);
     under_load(&url, "t", keys, |_| {
         client.sweep(unpaced()).unwrap();
         assert!(client.drain(1, unpaced()).unwrap().blocks_moved > 0);
     });
+    let last_word =
+        |server: &Server| block_on(host(&url).describe(server.address())).ok()?.group?.problem;
+    eventually("node 1's servers know that they may stop", || {
+        cluster.servers()[2..]
+            .iter()
+            .all(|it| last_word(it).is_some_and(|it| it.contains("drained")))
+    });
+    eventually("clients are told of them no more", || neighbours().is_empty());
     assert_eq!(tree.check_copies().unwrap().problems, [""; 0]);
     for server in [2, 3, cluster.primary(0).unwrap()] {
         cluster.kill(server).unwrap();
