@@ -114,12 +114,13 @@ impl Marks {
     }
 }
 
-/// Plays `seeds` without faults and with them, telling `progress` how many have passed each way.
-/// Fails if any seed does, or if some rare path was never taken. The numbers count only the
+/// Plays `seeds` with faults, and unless `only_faults` without them, telling `progress` how many have
+/// passed. Fails if any seed does, or if some rare path was never taken. The numbers count only the
 /// seeds of the `subject`.
 pub fn both_ways(
     seeds: Range<u64>,
     subject: Subject,
+    only_faults: bool,
     progress: impl Fn(u64),
 ) -> Result<[Outcome; 2], String> {
     const STRIDE: u64 = 5000;
@@ -127,7 +128,8 @@ pub fn both_ways(
     let mut outcomes = [Outcome::default(), Outcome::default()];
     for from in seeds.clone().step_by(STRIDE as usize) {
         let mut reports = Vec::new();
-        for (faults, total) in [false, true].into_iter().zip(&mut outcomes) {
+        for (faults, total) in [false, true].into_iter().zip(&mut outcomes).skip(only_faults.into())
+        {
             let part = from..seeds.end.min(from + STRIDE);
             let part = part.map(|seed| subject.seed(seed));
             let outcome = Setting { faults, without: None }.campaign(part, MAX_REPORTED);

@@ -56,6 +56,9 @@ enum Command {
         /// Which seeds to play.
         #[arg(long, value_name = "SUBJECT", default_value = "all")]
         only: Subject,
+        /// Plays them only with faults.
+        #[arg(long)]
+        faults: bool,
     },
     /// Replays one seed, showing its settings.
     Seed {
@@ -85,7 +88,9 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
-        Command::Campaign { seeds, from, only } => long_campaign(from.into(), seeds.into(), only),
+        Command::Campaign { seeds, from, only, faults } => {
+            long_campaign(from.into(), seeds.into(), only, faults)
+        }
         Command::Seed { seed, faults, without } => {
             farleaf_common::probe::take_out(without);
             println!("passed; trace {:016x}", run::play(seed, faults, true));
@@ -105,8 +110,8 @@ fn main() -> ExitCode {
     )
 }
 
-fn long_campaign(from: u64, seeds: u64, subject: Subject) -> Result<(), String> {
-    let [calm, faulty] = campaign::both_ways(from..from + seeds, subject, |passed| {
+fn long_campaign(from: u64, seeds: u64, subject: Subject, only_faults: bool) -> Result<(), String> {
+    let [calm, faulty] = campaign::both_ways(from..from + seeds, subject, only_faults, |passed| {
         eprintln!("{passed} of {seeds} have passed")
     })?;
     println!("{:<28} {:>14} {:>14}", "seeds that took the path", "without faults", "with faults");
@@ -120,7 +125,7 @@ fn long_campaign(from: u64, seeds: u64, subject: Subject) -> Result<(), String> 
 
 #[test]
 fn two_thousand_seeds_pass_without_faults_and_with_them_and_take_every_rare_path() {
-    if let Err(message) = campaign::both_ways(0..2000, Subject::All, |_| {}) {
+    if let Err(message) = campaign::both_ways(0..2000, Subject::All, false, |_| {}) {
         panic!("{message}");
     }
 }
