@@ -30,6 +30,8 @@ fn value(n: usize, version: u8) -> Vec<u8> {
 }
 
 fn load(client: &Client, name: &str, keys: usize) -> Tree {
+    // This opens a session with each server. A load could otherwise be over before some are open.
+    client.sessions().unwrap();
     client.bulk_load(name, TreeOptions::new(), (0..keys).map(|n| (key(n), value(n, 0)))).unwrap()
 }
 
