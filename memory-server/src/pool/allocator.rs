@@ -128,6 +128,7 @@ impl Allocator {
                 self.bitmap.lend(store, &(start..start + length));
             }
         }
+        self.compaction.has_refused |= blocks.len() < count;
         blocks
     }
 

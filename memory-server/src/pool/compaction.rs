@@ -40,8 +40,15 @@ pub(super) struct Compaction {
     pub since: Option<(u64, u64)>,
     /// How many compactions in a row have found the heap as the one before left it.
     in_a_row: u8,
+    /// Whether a request for blocks has been refused since the stretches were chosen.
+    pub has_refused: bool,
+    /// Whether it closes only every other one of the stretches that it might.
+    is_sparing: bool,
     /// Whether the last one made enough holes for another to be worth while.
     was_fruitful: bool,
+    /// Whether most of the last one's blocks found no room. The only holes that are long enough
+    /// for them may be in the sparsest stretches, so the next one spares half of those.
+    was_stuck: bool,
 }
 
 struct Stretch {
@@ -94,8 +101,8 @@ impl Allocator {
             true => 1,
             false => self.compaction.in_a_row.saturating_add(1),
         };
-        let since = Some((self.used_bytes(), 0));
-        self.compaction = Compaction { since, in_a_row, ..Default::default() };
+        let (since, is_sparing) = (Some((self.used_bytes(), 0)), self.compaction.was_stuck);
+        self.compaction = Compaction { since, in_a_row, is_sparing, ..Default::default() };
     }
 
     /// Closes the sparsest stretches from the offset `from` on, for as long as the holes elsewhere
@@ -121,14 +128,16 @@ impl Allocator {
         }
         stretches.retain(|stretch| stretch.scattered * 16 >= length);
         stretches.sort_by_key(Stretch::lent);
-        let mut extents = Vec::new();
-        for stretch in stretches {
-            let room = self.holes.granules() - stretch.free;
+        let (this, mut extents) = (&self.compaction, Vec::new());
+        let (mut owed, mut room) = (this.owed, self.holes.granules());
+        let affordable = stretches.into_iter().take_while(|stretch| {
+            (owed, room) = (owed + stretch.lent(), room - stretch.free);
+            owed <= room - room / 8
+        });
+        for stretch in affordable.step_by(if this.is_sparing { 2 } else { 1 }) {
             let this = &mut self.compaction;
             if this.withheld.count() + stretch.holes > MAX_WITHHELD_HOLES {
                 start = touched;
-                break;
-            } else if this.owed + stretch.lent() > room - room / 8 {
                 break;
             }
             this.owed += stretch.lent();
@@ -156,8 +165,9 @@ impl Allocator {
         while !self.compaction.chosen.is_empty() {
             self.reopen_half();
         }
-        let emptied_bytes = self.compaction.emptied * GRANULE_BYTES;
-        self.compaction.was_fruitful = emptied_bytes >= self.heap_bytes() / LEAST_CHANGE;
+        let (least_bytes, this) = (self.heap_bytes() / LEAST_CHANGE, &mut self.compaction);
+        this.was_fruitful = this.emptied * GRANULE_BYTES >= least_bytes;
+        this.was_stuck = this.has_refused && 2 * this.emptied < this.owed;
     }
 
     pub fn withheld_bytes(&self) -> u64 {
@@ -179,8 +189,9 @@ impl Allocator {
 
     /// Whether a client that finds no room should try a compaction.
     pub fn may_compact(&self) -> bool {
-        let Compaction { was_fruitful, in_a_row, .. } = self.compaction;
-        (was_fruitful && in_a_row < MAX_IN_A_ROW || self.has_changed(LEAST_CHANGE))
+        let Compaction { was_fruitful, was_stuck, is_sparing, in_a_row, .. } = self.compaction;
+        let has_hope = was_fruitful || was_stuck && !is_sparing;
+        (has_hope && in_a_row < MAX_IN_A_ROW || self.has_changed(LEAST_CHANGE))
             && self.free_bytes() >= self.heap_bytes() / 64
             && !self.is_shut
     }

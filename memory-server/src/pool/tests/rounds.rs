@@ -43,6 +43,10 @@ fn extents(reply: Reply) -> Vec<Extent> {
     extents
 }
 
+fn starts_in(block: &Lent, stretches: &[Extent]) -> bool {
+    stretches.iter().any(|it| block.offset.wrapping_sub(it.offset) < it.bytes.into())
+}
+
 #[test]
 fn a_round_frees_only_older_blocks_and_only_once_everyone_has_passed_its_last_barrier() {
     let (mut pool, [owner, other]) = pool();
@@ -101,10 +105,7 @@ fn a_compaction_may_follow_one_that_made_holes_or_was_overtaken_but_not_for_ever
     let mut compact = |pool: &mut Pool, moves: usize, written: u32| {
         ask(pool, owner, BEGIN);
         let closed = extents(ask(pool, owner, Chore::Withhold { from: 0, wanted_bytes: 4096 }));
-        let is_closed = |lent: &&mut Lent| {
-            closed.iter().any(|it| lent.offset.wrapping_sub(it.offset) < it.bytes.into())
-        };
-        for block in held.iter_mut().filter(is_closed).take(moves) {
+        for block in held.iter_mut().filter(|block| starts_in(block, &closed)).take(moves) {
             let new = lend(pool, other, 256, 1)[0];
             free(pool, other, [&std::mem::replace(block, new)]);
         }
@@ -117,6 +118,32 @@ fn a_compaction_may_follow_one_that_made_holes_or_was_overtaken_but_not_for_ever
     assert_eq!(offered, [true, true, true, true, true, false]);
     lend(&mut pool, other, 256, 40);
     assert!(pool.figures().may_compact && !compact(&mut pool, 0, 0));
+}
+
+#[test]
+fn a_compaction_spares_holes_for_its_blocks_after_one_that_withheld_them_all() {
+    let (mut pool, [owner, other]) = pool();
+    let (mut held, mut gaps) = (Vec::new(), Vec::new());
+    while let [block] = lend(&mut pool, other, 1024, 1)[..] {
+        // Only the sparsest third has holes that these blocks fit.
+        gaps.extend(lend(&mut pool, other, if held.len() < 300 { 1024 } else { 768 }, 1));
+        held.push(block);
+    }
+    free(&mut pool, other, &gaps);
+    let mut compact = |pool: &mut Pool| {
+        ask(pool, owner, BEGIN);
+        let closed = extents(ask(pool, owner, Chore::Withhold { from: 0, wanted_bytes: 4096 }));
+        for block in held.iter_mut().filter(|block| starts_in(block, &closed)) {
+            if let [new] = lend(pool, other, 1024, 1)[..] {
+                free(pool, other, [&std::mem::replace(block, new)]);
+            }
+        }
+        ask(pool, owner, Chore::End { leaked_bytes: None });
+        lend(pool, other, 32 << 10, 1).len()
+    };
+    assert_eq!(compact(&mut pool), 0);
+    assert!(pool.figures().may_compact);
+    assert_eq!(compact(&mut pool), 1);
 }
 
 #[test]
