@@ -106,7 +106,7 @@ struct Search {
     unsure: Vec<Event>,
     is_placed: Vec<bool>,
     /// For each point that has been reached, the sets of unsure events with which it was.
-    tried: HashMap<(Vec<bool>, State), Vec<u128>>,
+    tried: HashMap<(Vec<u8>, State), Vec<u128>>,
     /// The first event that the best order so far leaves out.
     furthest: usize,
 }
@@ -114,7 +114,9 @@ struct Search {
 impl Search {
     /// Whether this point is new, or has now been reached with other events left to use.
     fn is_new(&mut self, state: &State, used: u128) -> bool {
-        let tried = self.tried.entry((self.is_placed.clone(), state.clone())).or_default();
+        // Bytes are hashed all at once, and booleans one by one.
+        let placed = self.is_placed.iter().copied().map(u8::from).collect();
+        let tried = self.tried.entry((placed, state.clone())).or_default();
         let is_new = tried.iter().all(|&earlier| earlier & !used != 0);
         tried.extend(is_new.then_some(used));
         is_new
