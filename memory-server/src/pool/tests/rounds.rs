@@ -123,10 +123,11 @@ fn a_compaction_may_follow_one_that_made_holes_or_was_overtaken_but_not_for_ever
 #[test]
 fn a_compaction_spares_holes_for_its_blocks_after_one_that_withheld_them_all() {
     let (mut pool, [owner, other]) = pool();
-    let (mut held, mut gaps) = (Vec::new(), Vec::new());
+    let (mut held, mut gaps, heap) = (Vec::new(), Vec::new(), pool.figures().free);
     while let [block] = lend(&mut pool, other, 1024, 1)[..] {
-        // Only the sparsest third has holes that these blocks fit.
-        gaps.extend(lend(&mut pool, other, if held.len() < 300 { 1024 } else { 768 }, 1));
+        // Only the first four stretches, which are the sparsest, have holes that these blocks fit.
+        let is_early = (held.len() as u64 + 1) * 2048 < heap / 4;
+        gaps.extend(lend(&mut pool, other, if is_early { 1024 } else { 768 }, 1));
         held.push(block);
     }
     free(&mut pool, other, &gaps);
