@@ -380,10 +380,13 @@ impl<'a> Leaf<'a> {
 
     #[inline(always)]
     fn takes_spill(self, home: usize) -> bool {
-        let spills = || self.buckets().flat_map(|it| it.pointer_bytes()).filter(|&&it| it != 0);
-        let has_pointer = || self.bucket(home).pointer_bytes().contains(&0);
-        !self.shape.is_packed()
-            || may_spill(self.shape, self.len() + 1, spills().count() + 1, has_pointer())
+        !self.shape.is_packed() || Leaf { shape: &{ *self.shape }, ..self }.packs_spill(home)
+    }
+
+    fn packs_spill(self, home: usize) -> bool {
+        let spills = self.buckets().flat_map(|it| it.pointer_bytes()).filter(|&&it| it != 0);
+        let has_pointer = self.bucket(home).pointer_bytes().contains(&0);
+        may_spill(self.shape, self.len() + 1, spills.count() + 1, has_pointer)
     }
 
     /// A berth in the emptiest bucket, if it can take another entry.

@@ -89,7 +89,7 @@ impl Shape {
         if !self.is_narrow() || !self.cpu.has_vectors() {
             return apart(|| body(self));
         }
-        self.with_sizes((MIN_SLOT_BYTES, 0, MAX_SLOTS, MAX_BUCKETS), body)
+        self.with_sizes::<MIN_SLOT_BYTES, 0, MAX_SLOTS, MAX_BUCKETS, T>(body)
     }
 
     /// As [`specialised`](Self::specialised), for the shape of a packed leaf.
@@ -98,7 +98,7 @@ impl Shape {
         if self.heap_bytes != HEAP_BYTES || !self.cpu.has_vectors() {
             return apart(|| body(self));
         }
-        self.with_sizes((0, HEAP_BYTES, PACKED_SLOTS, PACKED_BUCKETS), body)
+        self.with_sizes::<0, HEAP_BYTES, PACKED_SLOTS, PACKED_BUCKETS, T>(body)
     }
 
     /// As [`specialised`](Self::specialised), for the shape of either kind of leaf.
@@ -107,10 +107,16 @@ impl Shape {
         if self.is_packed() { self.specialised_packed(body) } else { self.specialised(body) }
     }
 
+    /// The closure runs in a function of its own, where any size that it captured would be a variable.
     #[inline(always)]
-    fn with_sizes<T>(
+    fn with_sizes<
+        const SLOT: usize,
+        const HEAP: usize,
+        const SLOTS: usize,
+        const BUCKETS: usize,
+        T,
+    >(
         &self,
-        (slot_bytes, heap_bytes, slots, buckets): (usize, usize, usize, usize),
         body: impl FnOnce(&Self) -> T,
     ) -> T {
         self.cpu.enable(
@@ -118,10 +124,10 @@ impl Shape {
             move |cpu| {
                 let fingerprint_mask = (1 << FINGERPRINT_BITS) - 1;
                 body(&Self {
-                    slot_bytes,
-                    heap_bytes,
-                    slots,
-                    buckets,
+                    slot_bytes: SLOT,
+                    heap_bytes: HEAP,
+                    slots: SLOTS,
+                    buckets: BUCKETS,
                     fingerprint_mask,
                     cpu,
                     ..*self

@@ -189,7 +189,9 @@ impl Index {
         }
         match glance(port, shape, route.seal, key, home, spare) {
             Glance::Answer(value) => {
-                guess.inspect(|_| records.forget(key.hash));
+                if guess.is_some() {
+                    records.forget(key.hash);
+                }
                 port.tally().cache_hits.add(1);
                 Some(value)
             }

@@ -157,7 +157,6 @@ impl<P: Port> LockedLeaf<P> {
                 |shape| Leaf { shape, image }.sight(seal, key, is_whole),
             );
             let home = Bucket::of(shape, image, key.home);
-            let size = new.map(|new| Size::of(shape, home.prefix(), key.bytes, new, note));
             let may_be_elsewhere = home.has_spilled() && follows(Rule::WriterFollowsSpill);
             match index
                 .lookup(port, sight, Leaf { shape, image }, key, value.as_deref_mut())
@@ -168,8 +167,7 @@ impl<P: Port> LockedLeaf<P> {
                     self.guard.unlock().await;
                     return Err(Fault::Again);
                 }
-                _ if !is_whole
-                    && (may_be_elsewhere || size.is_some_and(|it| !home.has_room(it))) => {}
+                _ if !is_whole && (may_be_elsewhere || !suits(shape, home, key, new, note)) => {}
                 Lookup::Absent => return Ok(None),
                 Lookup::Unreadable(place) => {
                     let part = if value.is_some() { Part::Whole } else { Part::Key };
@@ -271,6 +269,13 @@ impl<P: Port> LockedLeaf<P> {
             self.guard.rewrite_from(op, blocks, (span.start, &self.page[span]), Then::Unlock);
         Box::pin(rewrite).await?.map_err(|failure| failure.of_commit())
     }
+}
+
+/// Whether `home` has room for any `new` value of a key that it does not hold.
+#[inline(always)]
+fn suits(shape: &Shape, home: Bucket<'_>, key: Key<'_>, new: Option<&[u8]>, note: Note) -> bool {
+    let Some(new) = new else { return true };
+    home.has_room(Size::of(shape, home.prefix(), key.bytes, new, note))
 }
 
 impl Group {
