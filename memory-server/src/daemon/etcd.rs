@@ -3,6 +3,7 @@
 //! Each request goes to every endpoint at once and the first answer counts, so a member of etcd
 //! that is lost along with a primary does not slow the failover.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
@@ -27,8 +28,10 @@ use crate::replica::ViewStore;
 
 const DEFAULT_PORT: u16 = 2379;
 const MAX_ENDPOINTS: usize = 16;
-/// A request that etcd gets during an election is dropped, and is better sent again than waited for.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// A request that etcd gets during an election is dropped, and is better sent again than waited for.
+const RESEND_AFTER: Duration = Duration::from_millis(100);
+const MAX_RESENDS: u32 = 6;
 /// etcd hashes a password slowly on purpose.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(10);
 const LOGIN_PATH: &str = "auth/authenticate";
@@ -96,18 +99,28 @@ impl Etcd {
     async fn request(&self, path: &'static str, body: String) -> Result<Answer, String> {
         let ask = |index| {
             let (gateway, body) = (self.0.clone(), body.clone());
-            tokio::task::spawn_blocking(move || gateway.request(index, path, &body))
+            tokio::task::spawn_blocking(move || (index, gateway.request(index, path, &body)))
         };
         let mut asking: FuturesUnordered<_> = (0..self.0.endpoints.len()).map(ask).collect();
-        let mut failures = Vec::new();
-        while let Some(answer) = asking.next().await {
-            match answer.map_err(|error| error.to_string()).and_then(|answer| answer) {
-                Ok(answer) => return Ok(answer),
-                Err(why) => failures.push(why),
+        let (mut failures, mut resends) = (BTreeMap::new(), 0);
+        loop {
+            match tokio::time::timeout(RESEND_AFTER, asking.next()).await {
+                Ok(Some(ended)) => match ended.map_err(|error| error.to_string())? {
+                    (_, Ok(answer)) => return Ok(answer),
+                    (index, Err(why)) => _ = failures.entry(index).or_insert(why),
+                },
+                Ok(None) => break,
+                Err(_) if resends < MAX_RESENDS => {
+                    resends += 1;
+                    let is_due = |&index: &usize| {
+                        !failures.contains_key(&index) && !self.0.must_log_in(index)
+                    };
+                    asking.extend((0..self.0.endpoints.len()).filter(is_due).map(ask));
+                }
+                Err(_) => {}
             }
         }
-        failures.sort();
-        Err(format!("cannot use etcd {}", failures.join("; ")))
+        Err(format!("cannot use etcd {}", Vec::from_iter(failures.into_values()).join("; ")))
     }
 
     /// A node's view, and the revision at which it was written or else 0.
@@ -235,6 +248,10 @@ impl Endpoint {
 }
 
 impl Gateway {
+    fn must_log_in(&self, index: usize) -> bool {
+        self.login.is_some() && self.endpoints[index].token.lock().is_none()
+    }
+
     fn request(&self, index: usize, path: &str, body: &str) -> Result<Answer, String> {
         let Endpoint { url, token } = &self.endpoints[index];
         let attempt = || {
