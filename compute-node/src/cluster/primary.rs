@@ -1,7 +1,8 @@
 //! Finding a replicated node's primary, and opening one session with it and all its followers.
 //!
 //! Any of the node's servers may be dead, stopped or deposed. So all are asked again and again, and
-//! an attempt on one is dropped as soon as another knows a later view.
+//! an attempt on one is dropped as soon as another knows a later view. All that a client knows of
+//! may even have been replaced, and then the servers of other nodes say by which.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -11,7 +12,7 @@ use farleaf_common::control::group::{Group, MAX_COPIES, Role};
 use farleaf_common::control::{Reply, Request, ServerInfo};
 use farleaf_fabric::{BoxFuture, ConnectError, Connection};
 use futures_util::StreamExt;
-use futures_util::future::{Either, select, try_join_all};
+use futures_util::future::{Either, select, select_ok, try_join_all};
 use futures_util::stream::FuturesUnordered;
 
 use super::Cluster;
@@ -24,6 +25,10 @@ const FIRST_PAUSE: Duration = Duration::from_micros(250);
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 /// The most addresses that are asked for one node.
 const MAX_ADDRESSES: usize = 64;
+/// How long all of a node's servers may be silent before others are asked, and how long those have.
+const SILENCE: Duration = Duration::from_millis(200);
+/// How many of those are asked at once.
+const SCOUTS: usize = 3;
 
 /// What is known of a node's servers, and the questions that are on their way to them.
 struct Search<'a> {
@@ -35,12 +40,15 @@ struct Search<'a> {
     epoch: u64,
     /// What the server with the latest view said.
     latest: Option<(String, ServerInfo)>,
+    /// Ends when it is time to ask other nodes. There is none once a server of this one has answered.
+    silence: Option<BoxFuture<()>>,
 }
 
 impl<'a> Search<'a> {
     fn new(cluster: &'a Cluster, region: &'a Region) -> Self {
         let (asking, heard) = Default::default();
-        let mut search = Self { cluster, region, asking, heard, epoch: 0, latest: None };
+        let silence = Some(cluster.host.sleep(SILENCE));
+        let mut search = Self { cluster, region, asking, heard, epoch: 0, latest: None, silence };
         let known = region.copies.lock().clone();
         search.add(known.iter().chain([&region.address()]));
         search
@@ -69,10 +77,38 @@ impl<'a> Search<'a> {
         }));
     }
 
+    /// Asks a few servers of other nodes, and adds the servers that only they know of.
+    async fn scout(&mut self) {
+        let host = &self.cluster.host;
+        let others = self.cluster.all_regions().filter(|it| it.id != self.region.id);
+        let others = others.filter(|region| !region.is_retired());
+        let known = Vec::from_iter(others.flat_map(|region| region.copies.lock().clone()));
+        if known.is_empty() {
+            return;
+        }
+        let scouts = known.iter().cycle().skip(host.random() as usize % known.len());
+        let asking = select_ok(scouts.take(SCOUTS.min(known.len())).map(|it| host.describe(it)));
+        if let Either::Left((Ok((server, _)), _)) = select(asking, host.sleep(SILENCE)).await {
+            let neighbours = server.group.iter().flat_map(|group| &group.neighbours);
+            self.add(neighbours.filter(|address| !known.contains(address)));
+        }
+    }
+
+    async fn answer(&mut self) -> Option<(String, Result<ServerInfo, ConnectError>)> {
+        while let Some(silence) = &mut self.silence {
+            if let Either::Left((answer, _)) = select(self.asking.next(), silence).await {
+                return answer;
+            }
+            self.silence = Some(self.cluster.host.sleep(2 * SILENCE));
+            self.scout().await;
+        }
+        self.asking.next().await
+    }
+
     /// Takes in the next answer. Gives its address if that is the primary of the latest view, and
     /// fails if no address leads to a server of the region.
     async fn next(&mut self) -> Result<Option<String>> {
-        let Some((address, answer)) = self.asking.next().await else { return pending().await };
+        let Some((address, answer)) = self.answer().await else { return pending().await };
         self.ask(address.clone());
         let node = self.region.node;
         // Its view may be gone, and then no primary will come.
@@ -83,7 +119,13 @@ impl<'a> Search<'a> {
         let server =
             answer.and_then(|server| self.region.expect(&server, &address).map(|()| server));
         self.heard.entry(address.clone()).or_default().1 = server.as_ref().err().cloned();
-        let Ok(server) = server else { return self.verdict().map_or(Ok(None), Err) };
+        let Ok(server) = server else {
+            if let Some(Error::Unavailable { .. }) = self.verdict() {
+                self.scout().await;
+            }
+            return self.verdict().map_or(Ok(None), Err);
+        };
+        self.silence = None;
         let Some(group) = &server.group else { return Ok(Some(address)) };
         self.add(group.addresses());
         if group.epoch < self.epoch {

@@ -7,8 +7,8 @@ use farleaf::{Client, Role};
 use memory_server::FabricKind;
 
 use super::witness::{Witness, print_stalls, witnesses};
-use super::{Node, replicated_fabric};
-use crate::support::{Etcd, RawSession, eventually, farleaf};
+use super::{Node, copy, replicated_fabric};
+use crate::support::{Etcd, RawSession, children, eventually, farleaf, patient_client, url_of};
 
 /// The number in the environment variable `FARLEAF_TEST_<name>`.
 pub fn asked(name: &str) -> Option<usize> {
@@ -71,6 +71,37 @@ fn with_etcd_two_copies_lose_nothing_to_killed_and_stopped_servers() {
 #[ignore = "needs etcd"]
 fn with_etcd_three_copies_lose_nothing_to_killed_and_stopped_servers() {
     lose_servers(3, asked("FAILOVERS").unwrap_or(6));
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn with_etcd_a_client_that_slept_through_a_join_finds_the_new_copy_through_another_node() {
+    let sleepers = children(|arguments| {
+        let tree = patient_client(arguments[0]).open_tree("t").unwrap();
+        for _ in std::io::stdin().lines() {
+            println!("{}", tree.count().unwrap());
+        }
+    });
+    for is_killed in [true, false] {
+        let (etcd, flags) = (Etcd::start(), ["--failover-after", failover_after()]);
+        let mut zero = Node(vec![copy(&etcd, &flags)]);
+        let one = copy(&etcd, &["--id", "1"]);
+        let mut sleeper = sleepers.spawn(&[&url_of([&zero.0[0], &one])]);
+        sleeper.tell("count");
+        assert_eq!(sleeper.line(), "0");
+        sleeper.freeze();
+        zero.0.push(copy(&etcd, &flags));
+        zero.await_protection();
+        if is_killed {
+            zero.0[0].process.kill()
+        } else {
+            zero.0[0].process.freeze()
+        }
+        patient_client(&zero.0[1].url()).open_tree("t").unwrap().put("k", "v").unwrap();
+        sleeper.thaw();
+        sleeper.tell("count");
+        assert_eq!(sleeper.line(), "1");
+    }
 }
 
 /// The hazard that leases are for is real: a session that keeps none reads the past.

@@ -93,6 +93,12 @@ fn in_namespaces_the_packaged_cluster_of_three_hosts_outlives_the_loss_of_each()
             });
             network.set_reachable(victim, true);
             await_protection(&office, &url, &secret, 3);
+            // Until its member of etcd is back too, the next cut would be the loss of a second host.
+            eventually("etcd is whole", || {
+                let mut health = Command::new("etcdctl");
+                health.args(["--endpoints", &format!("{}:2379", victim.ip), "endpoint", "health"]);
+                office.enter(health).output().unwrap().status.success()
+            });
         });
         stalls.push(seen.stall);
     }
