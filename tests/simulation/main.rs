@@ -14,6 +14,8 @@ mod closing;
 mod conformance;
 #[cfg(test)]
 mod costs;
+#[cfg(test)]
+mod counting;
 mod departure;
 #[cfg(test)]
 mod fabric;

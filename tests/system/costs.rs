@@ -132,7 +132,8 @@ fn paths_take_less_of_the_pool_than_their_own_bytes() {
 fn keys_that_come_in_order_share_their_prefix_too() {
     let key =
         |n: usize| format!("plant-7/hall-12/line-3/sensor-0042/2026-12-29T04:{n:08}").into_bytes();
-    let mut keys = Vec::from_iter((0..scaled(20_000).max(4_000)).map(key));
+    // The first leaves have no prefix yet, and how many they are depends on the tree's random salt.
+    let mut keys = Vec::from_iter((0..scaled(20_000).max(12_000)).map(key));
     for _ in ["rising", "falling"] {
         let costs = costs_of(&keys, 8, TreeOptions::new());
         assert!(costs.get <= 1.15 && costs.pool <= 0.65, "{costs:?}");

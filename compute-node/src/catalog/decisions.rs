@@ -24,10 +24,10 @@ impl Registrar for Catalog {
 }
 
 impl Catalog {
-    /// Finishes every other client's transactions, and removes their decisions. Says whether there
-    /// were any. A client that is still at work would only have to run its transactions again.
-    pub(super) async fn finish_transactions(&self, cancel: &Cancel) -> Result<bool> {
-        self.finish_tickets(&self.others_tickets(cancel).await?, true, cancel).await
+    /// Finishes every other client's transactions, and removes their decisions. A client that is
+    /// still at work would only have to run its transactions again.
+    pub(super) async fn finish_transactions(&self, cancel: &Cancel) -> Result<()> {
+        self.finish_tickets(&self.others_tickets(cancel).await?, true, cancel).await.map(drop)
     }
 
     pub(super) async fn others_tickets(&self, cancel: &Cancel) -> Result<Vec<Ticket>> {
@@ -38,6 +38,7 @@ impl Catalog {
     }
 
     /// The same for those of the `earlier` tickets, which ascend, that have not moved on since.
+    /// Says whether there were any.
     pub(super) async fn finish_stale(&self, earlier: Vec<Ticket>, job: &Job) -> Result<bool> {
         let mut tickets = self.others_tickets(&job.cancel).await?;
         tickets.retain(|ticket| earlier.binary_search(ticket).is_ok());

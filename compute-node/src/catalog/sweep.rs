@@ -46,6 +46,12 @@ pub struct GcReport {
     pub unreached: BTreeMap<u16, String>,
 }
 
+struct Swept {
+    report: GcReport,
+    /// Whether other clients may have left transactions unfinished.
+    has_transactions: bool,
+}
+
 /// The sessions in which a sweep has begun, and the blocks still to be named to each.
 #[derive(Default)]
 struct Marker {
@@ -118,17 +124,19 @@ impl Marker {
 impl Catalog {
     pub async fn gc(&self, cancel: &Cancel) -> Result<GcReport> {
         // The sweep shows that no other client is at work, and makes room to resolve intents in.
-        let first = self.sweep(cancel).await?;
-        if shrug(self.finish_transactions(cancel).await) == Some(false) {
+        let Swept { report: first, has_transactions } = self.sweep(cancel).await?;
+        // Even a read may mend a tree, and so add to it. Nothing may come after the last count.
+        if !has_transactions {
             return Ok(first);
         }
-        let second = self.sweep(cancel).await?;
+        shrug(self.finish_transactions(cancel).await);
+        let second = self.sweep(cancel).await?.report;
         let blocks_freed = first.blocks_freed.saturating_add(second.blocks_freed);
         let bytes_freed = first.bytes_freed.saturating_add(second.bytes_freed);
         Ok(GcReport { blocks_freed, bytes_freed, ..second })
     }
 
-    async fn sweep(&self, cancel: &Cancel) -> Result<GcReport> {
+    async fn sweep(&self, cancel: &Cancel) -> Result<Swept> {
         self.sweeps.fetch_add(1, SeqCst);
         self.job.lock().iter().for_each(|job| job.must_yield.store(true, SeqCst));
         let op = Op::new(&self.cluster);
@@ -154,7 +162,7 @@ impl Catalog {
         &self,
         cluster: &Arc<Cluster>,
         cancel: &Cancel,
-    ) -> Result<Result<GcReport>> {
+    ) -> Result<Result<Swept>> {
         if let Some(zero) = self.cluster.region(CATALOG_REGION) {
             let member = Member { node: zero.node, pool: zero.pool, address: zero.address() };
             let region = Region::new(CATALOG_REGION, member);
@@ -174,7 +182,10 @@ impl Catalog {
             let Some(tree) = catalog.find_tree(&name, cancel).await? else { continue };
             marker.mark(&tree, &format!("the tree {name:?}"), &mut report).await?;
         }
+        let mut has_transactions = false;
         if let Some(decisions) = catalog.find_listed(DECISIONS, cancel).await? {
+            let tickets = shrug(self.ledger.of_others(&decisions, cancel).await);
+            has_transactions = tickets.is_none_or(|tickets| !tickets.is_empty());
             marker.mark(&decisions, "the tree of transactions' decisions", &mut report).await?;
         }
         marker.mark(&catalog.index, "the catalog", &mut report).await?;
@@ -185,7 +196,7 @@ impl Catalog {
         if report.blocks_freed > 0 {
             mark(Mark::LeakSwept);
         }
-        Ok(Ok(report))
+        Ok(Ok(Swept { report, has_transactions }))
     }
 
     /// Shuts other clients out of every server that answers. `outer` knows where their copies are.

@@ -123,6 +123,7 @@ impl<'a> Search<'a> {
             if let Some(Error::Unavailable { .. }) = self.verdict() {
                 self.scout().await;
             }
+            // An address that the scouts have added has not failed yet, so it puts the verdict off.
             return self.verdict().map_or(Ok(None), Err);
         };
         self.silence = None;

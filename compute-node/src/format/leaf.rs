@@ -380,6 +380,7 @@ impl<'a> Leaf<'a> {
 
     #[inline(always)]
     fn takes_spill(self, home: usize) -> bool {
+        // A call that saw the caller's own shape would keep its sizes from being constants there.
         !self.shape.is_packed() || Leaf { shape: &{ *self.shape }, ..self }.packs_spill(home)
     }
 

@@ -305,6 +305,7 @@ impl Index {
         let blocks = block.as_mut_slice();
         let Room::Berth(berth) = room else {
             let put = (key.home, place, is_conditional);
+            // It lends a copy, so that `entry` can stay in registers on the usual path.
             return leaf.compact_and_put(&self.packed, op, put, &{ entry }, blocks).await;
         };
         let may_yield = matches!(old, Some((_, None))) && blocks.is_empty() && !is_conditional;
