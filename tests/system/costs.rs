@@ -5,6 +5,9 @@ use fastrand::Rng;
 
 use crate::support::{cluster, fabric, scaled};
 
+/// The fewest keys to average over. Each tree draws a salt, which moves the costs of fewer too much.
+const SAMPLE: usize = 12_000;
+
 /// The round trips and bytes read that each of `count` runs of `operation` takes.
 fn cost(client: &Client, count: usize, operation: impl FnMut(usize)) -> (f64, f64) {
     let before = client.counters();
@@ -104,7 +107,7 @@ fn costs_of(keys: &[Vec<u8>], value_len: usize, options: TreeOptions) -> Costs {
 fn random_keys(len: usize) -> Vec<Vec<u8>> {
     let mut rng = Rng::with_seed(2);
     let key = |_| (0..len).map(|_| rng.alphanumeric() as u8).collect();
-    (0..scaled(20_000).max(4_000)).map(key).collect()
+    (0..scaled(20_000).max(SAMPLE)).map(key).collect()
 }
 
 #[test]
@@ -132,8 +135,7 @@ fn paths_take_less_of_the_pool_than_their_own_bytes() {
 fn keys_that_come_in_order_share_their_prefix_too() {
     let key =
         |n: usize| format!("plant-7/hall-12/line-3/sensor-0042/2026-12-29T04:{n:08}").into_bytes();
-    // The first leaves have no prefix yet, and how many they are depends on the tree's random salt.
-    let mut keys = Vec::from_iter((0..scaled(20_000).max(12_000)).map(key));
+    let mut keys = Vec::from_iter((0..scaled(20_000).max(SAMPLE)).map(key));
     for _ in ["rising", "falling"] {
         let costs = costs_of(&keys, 8, TreeOptions::new());
         assert!(costs.get <= 1.15 && costs.pool <= 0.65, "{costs:?}");
