@@ -7,6 +7,7 @@ use farleaf_common::control::{FabricKind, Request, SessionState};
 use farleaf_common::ids::SessionId;
 use farleaf_common::redo::Redo;
 use farleaf_fabric::drive::block_on;
+use farleaf_fabric::tcp::MAX_CONNECTIONS;
 use farleaf_fabric::{ConnectError, FabricError, Host};
 
 use crate::support::{self, Children, Process, RawSession, ServerProcess, eventually, fabric};
@@ -162,4 +163,13 @@ fn the_url_or_else_the_best_fabric_is_chosen() {
     assert!(
         matches!(&error, ConnectError::Refused(_, why) if why.contains("shm and tcp, not rdma"))
     );
+}
+
+#[test]
+fn a_count_of_connections_past_the_limit_is_refused() {
+    let cluster = support::cluster(1, 8 << 20);
+    for count in [0, MAX_CONNECTIONS + 1] {
+        let refused = farleaf::Client::builder().connections(count).connect(cluster.url());
+        assert!(refused.unwrap_err().to_string().ends_with(&format!("not {count}")));
+    }
 }

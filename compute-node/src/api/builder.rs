@@ -128,16 +128,3 @@ impl fmt::Debug for ClientBuilder {
         builder.finish_non_exhaustive()
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_count_of_connections_past_the_limit_is_refused_before_any_is_made() {
-        for count in [0, MAX_CONNECTIONS + 1] {
-            let refused = Client::builder().connections(count).connect("farleaf://127.0.0.1:1");
-            assert!(refused.unwrap_err().to_string().ends_with(&format!("not {count}")));
-        }
-    }
-}
