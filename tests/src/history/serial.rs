@@ -10,6 +10,9 @@ use std::ops::RangeInclusive;
 /// How many keys a history may have. They are called cells, and are numbered from 0.
 pub const CELLS: usize = 8;
 
+/// A search that takes this many steps fails, so that a campaign names its seed and does not hang.
+const MAX_STEPS: u64 = 50_000_000;
+
 /// Between which readings of its writer's clock a value expires, if it does.
 pub type Lifetime = Option<RangeInclusive<u64>>;
 
@@ -105,15 +108,39 @@ struct Search {
     sure: Vec<Event>,
     unsure: Vec<Event>,
     is_placed: Vec<bool>,
+    /// For each cell and value, the sure events that found it there.
+    readers: HashMap<(usize, i64), Vec<usize>>,
     /// For each point that has been reached, the sets of unsure events with which it was.
     tried: HashMap<(Vec<u8>, State), Vec<u128>>,
     /// The first event that the best order so far leaves out.
     furthest: usize,
+    steps: u64,
 }
 
 impl Search {
+    /// Whether a value of the cell has yet to be found by some event.
+    fn is_awaited(&self, cell: usize, value: i64) -> bool {
+        self.readers.get(&(cell, value)).into_iter().flatten().any(|&at| !self.is_placed[at])
+    }
+
+    /// What `event` leaves, unless it takes away a value that is still to be read: none comes twice.
+    fn after(&self, event: &Event, state: &State) -> Option<State> {
+        let next = event.apply(state)?;
+        for (cell, (old, new)) in state.iter().zip(&next).enumerate() {
+            if let Some((old, _)) = *old
+                && new.as_ref().is_none_or(|new| new.0 != old)
+                && self.is_awaited(cell, old)
+            {
+                return None;
+            }
+        }
+        Some(next)
+    }
+
     /// Whether this point is new, or has now been reached with other events left to use.
     fn is_new(&mut self, state: &State, used: u128) -> bool {
+        self.steps += 1;
+        assert!(self.steps < MAX_STEPS, "there are too many orders of the transactions to try");
         // Bytes are hashed all at once, and booleans one by one.
         let placed = self.is_placed.iter().copied().map(u8::from).collect();
         let tried = self.tried.entry((placed, state.clone())).or_default();
@@ -136,11 +163,11 @@ impl Search {
         while let Some((state, used)) = points.pop_front() {
             let mut is_forced = false;
             for &at in &open {
-                let Some(next) = self.sure[at].apply(&state) else { continue };
-                // An event that changes nothing loses nothing by going first.
-                is_forced = self.sure[at].writes.is_empty() && next == state;
                 self.is_placed[at] = true;
-                let is_found = self.extends(next, used);
+                let next = self.after(&self.sure[at], &state);
+                // An event that changes nothing loses nothing by going first.
+                is_forced = self.sure[at].writes.is_empty() && next.as_ref() == Some(&state);
+                let is_found = next.is_some_and(|next| self.extends(next, used));
                 self.is_placed[at] = false;
                 if is_found {
                     return true;
@@ -149,8 +176,8 @@ impl Search {
                 }
             }
             for at in (0..self.unsure.len()).filter(|at| used >> at & 1 == 0 && !is_forced) {
-                let next =
-                    (self.unsure[at].start <= horizon).then(|| self.unsure[at].apply(&state));
+                let next = (self.unsure[at].start <= horizon)
+                    .then(|| self.after(&self.unsure[at], &state));
                 let next = next.flatten().filter(|next| self.is_new(next, used | 1 << at));
                 points.extend(next.map(|next| (next, used | 1 << at)));
             }
@@ -177,7 +204,16 @@ pub fn check(events: &[Event]) -> Result<(), String> {
     sure.sort_by_key(|event| event.start);
     assert!(unsure.len() <= 128, "too many outcomes are unknown to check them");
     let is_placed = vec![false; sure.len()];
-    let mut search = Search { sure, unsure, is_placed, tried: HashMap::new(), furthest: 0 };
+    let mut readers = HashMap::<_, Vec<_>>::new();
+    for (at, event) in sure.iter().enumerate() {
+        for &(cell, read) in &event.reads {
+            if let Read::Exactly(value) = read {
+                readers.entry((cell, value)).or_default().push(at);
+            }
+        }
+    }
+    let mut search =
+        Search { sure, unsure, is_placed, readers, tried: HashMap::new(), furthest: 0, steps: 0 };
     if search.extends(State::default(), 0) {
         return Ok(());
     }
@@ -227,6 +263,15 @@ mod tests {
         };
         assert!(sees(Absent, Absent).is_ok() && sees(Absent, Exactly(1)).is_ok());
         assert!(sees(Exactly(1), Absent).is_err());
+    }
+
+    #[test]
+    fn a_wrong_order_is_given_up_before_unknown_outcomes_are_tried_on_it() {
+        let unknown =
+            |n: usize| Event { end: None, ..event(4..=4, &[], &[(1 + n % 7, 10 + n as i64)]) };
+        let mut events = vec![event(0..=2, &[], &[(0, 1)]), event(1..=3, &[], &[(0, 2)])];
+        events.extend((0..120).map(unknown).chain([event(5..=6, &[(0, Exactly(1))], &[])]));
+        assert_eq!(check(&events), Ok(()));
     }
 
     #[test]
