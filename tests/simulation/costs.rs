@@ -241,35 +241,56 @@ fn deleting_a_range_takes_round_trips_by_the_leaf_and_not_by_the_key() {
     });
 }
 
+/// Kills a client so many round trips into a transaction that puts `value_len` bytes in "a" and "b".
+async fn kill_a_transaction(cluster: &Arc<SimCluster>, value_len: usize, stop_after: u64) {
+    let host = cluster.host();
+    let owner = farleaf::sim::connect(host.clone(), Tuning::default()).await.unwrap();
+    let own = owner.open_tree("t").await.unwrap();
+    let (warm, is_warm) = tokio::sync::oneshot::channel();
+    let (sim, mut warm) = (cluster.sim.clone(), Some(warm));
+    drop(host.task(async move {
+        for round in 0..=u8::MAX {
+            let (own, value) = (&own, &vec![round; value_len]);
+            let both = |tx: farleaf::AsyncTransaction| async move {
+                tx.put(own, "a", value).and_then(|()| tx.put(own, "b", value))
+            };
+            owner.transact(both).await.unwrap();
+            sim.sleep(Duration::from_millis(20)).await;
+            warm.take_if(|_| round == 5).map(|warm| warm.send(()));
+        }
+    }));
+    is_warm.await.unwrap();
+    cluster.sim.sleep(Duration::from_micros(1000 * stop_after + 100)).await;
+    host.process.kill();
+}
+
 #[test]
 fn a_dead_transaction_holds_up_no_reader_and_a_writer_for_under_100_ms() {
     for stop_after in 1..=6 {
         simulate(NEARER, 1, async |cluster| {
-            let (host, (_client, tree)) = (cluster.host(), open(&cluster).await);
-            let owner = farleaf::sim::connect(host.clone(), Tuning::default()).await.unwrap();
-            let own = owner.open_tree("t").await.unwrap();
-            let (warm, is_warm) = tokio::sync::oneshot::channel();
-            let (sim, mut warm) = (cluster.sim.clone(), Some(warm));
-            drop(host.task(async move {
-                for round in 0..=u8::MAX {
-                    let own = &own;
-                    let both = |tx: farleaf::AsyncTransaction| async move {
-                        tx.put(own, "a", [round]).and_then(|()| tx.put(own, "b", [round]))
-                    };
-                    owner.transact(both).await.unwrap();
-                    sim.sleep(Duration::from_millis(20)).await;
-                    warm.take_if(|_| round == 5).map(|warm| warm.send(()));
-                }
-            }));
-            is_warm.await.unwrap();
-            cluster.sim.sleep(Duration::from_micros(1000 * stop_after + 100)).await;
-            host.process.kill();
+            let (_client, tree) = open(&cluster).await;
+            kill_a_transaction(&cluster, 1, stop_after).await;
             assert!(
                 waits_of(&cluster, async { tree.get("a").await.unwrap().unwrap() }).await <= 16
             );
             let waits = waits_of(&cluster, async { tree.put("b", "mine").await.unwrap() }).await;
             println!("stopped after {stop_after} round trips: a put takes {waits} ms");
             assert!(waits < 100);
+        });
+    }
+}
+
+#[test]
+fn a_sweep_that_needs_room_to_finish_a_dead_transaction_does_not_wait_for_itself() {
+    for stop_after in 1..=8 {
+        simulate(NEARER, 1, async |cluster| {
+            let (client, _) = open(&cluster).await;
+            kill_a_transaction(&cluster, 500, stop_after).await;
+            cluster.servers[0].set_full(true);
+            let sweep = async { client.sweep(farleaf::UpkeepOptions::new()).await.unwrap() };
+            let waits = waits_of(&cluster, sweep).await;
+            println!("stopped after {stop_after} round trips: a sweep takes {waits} ms");
+            assert!(waits < 1000);
         });
     }
 }

@@ -117,7 +117,7 @@ impl Job {
     }
 
     pub fn op(&self) -> Op {
-        Op::unless(&self.cluster, &self.cancel)
+        Op::of_upkeep(&self.cluster, &self.cancel)
     }
 
     /// Fails if it is no longer wanted.

@@ -140,6 +140,8 @@ pub(crate) struct Op {
     shortages: u32,
     reliefs: u32,
     reconnects: u32,
+    /// Whether upkeep is waiting for it, so that it must not wait for upkeep to make room.
+    is_upkeep: bool,
     pub effort: Effort,
     pub cancel: Cancel,
     /// The only session through which the operation may commit.
@@ -154,6 +156,7 @@ impl Op {
         shortages: 0,
         reliefs: 0,
         reconnects: 0,
+        is_upkeep: false,
         effort: Effort::Asked,
         cancel: Cancel(None),
         pinned: None,
@@ -169,9 +172,14 @@ impl Op {
         Self { deadline, cancel: cancel.clone(), ..Self::PLAIN }
     }
 
+    /// As [`unless`](Self::unless), for a part of a sweep or a move.
+    pub fn of_upkeep(cluster: &Cluster, cancel: &Cancel) -> Self {
+        Self { is_upkeep: true, ..Self::unless(cluster, cancel) }
+    }
+
     /// Further work with the same deadline, which cannot be cancelled.
     pub fn aside(&self, effort: Effort) -> Self {
-        Self { deadline: self.deadline, effort, ..Self::PLAIN }
+        Self { deadline: self.deadline, is_upkeep: self.is_upkeep, effort, ..Self::PLAIN }
     }
 
     /// The same operation, with its faults forgotten.
@@ -272,7 +280,7 @@ impl Op {
                 Err(full @ Error::PoolFull { .. }) if self.effort > Effort::Best => {
                     self.reliefs += 1;
                     let Ok(directory) = cluster.directory() else { return Err(full) };
-                    let may_wait = self.reliefs <= MAX_RELIEFS;
+                    let may_wait = self.reliefs <= MAX_RELIEFS && !self.is_upkeep;
                     let made = directory.make_room(self, (bytes, placement), may_wait).await;
                     made.map_err(|holders| Error::PoolFull { bytes, holders })?;
                 }

@@ -284,6 +284,6 @@ impl Index {
         cursor.cancel = cancel.clone();
         self.for_each(cursor, |key, _| keys.push(key)).await?;
         let keys = Vec::from_iter(keys.iter().map(|key| &**key));
-        self.resolve_intents(&Op::unless(&self.cluster, cancel), &keys, verdicts).await
+        self.resolve_intents(&Op::of_upkeep(&self.cluster, cancel), &keys, verdicts).await
     }
 }
