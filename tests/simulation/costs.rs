@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use farleaf::sim::Tuning;
-use farleaf::{AsyncClient, AsyncTree};
+use farleaf::{AsyncClient, AsyncTree, Error};
 use farleaf_fabric::sim::{Nic, Pace, Simulation};
 use fastrand::Rng;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use memory_server::pool::Geometry;
 
 use crate::host::SimCluster;
@@ -291,6 +291,29 @@ fn a_sweep_that_needs_room_to_finish_a_dead_transaction_does_not_wait_for_itself
             let waits = waits_of(&cluster, sweep).await;
             println!("stopped after {stop_after} round trips: a sweep takes {waits} ms");
             assert!(waits < 1000);
+        });
+    }
+}
+
+#[test]
+fn in_a_full_pool_a_delete_aborts_a_transaction_while_its_own_client_can_begin_none() {
+    for stop_after in 2..=3 {
+        simulate(NEARER, 1, async |cluster| {
+            kill_a_transaction(&cluster, 1, stop_after).await;
+            cluster.servers[0].set_full(true);
+            let tuning = Tuning { tends: false, ..Tuning::default() };
+            let client = farleaf::sim::connect(cluster.host(), tuning).await.unwrap();
+            let tree = &client.open_tree("t").await.unwrap();
+            // Every few milliseconds, more of them begin than a leaf has decisions.
+            let begin = async |n: u16| {
+                cluster.sim.sleep(Duration::from_micros(u64::from(n) * 20)).await;
+                let both = move |tx: farleaf::AsyncTransaction| async move {
+                    [n, !n].into_iter().try_for_each(|it| tx.put(tree, it.to_be_bytes(), [0; 500]))
+                };
+                assert!(matches!(client.transact(both).await, Err(Error::PoolFull { .. })));
+            };
+            let (deleted, _) = join(tree.delete("a"), join_all((0..4000).map(begin))).await;
+            assert!(deleted.unwrap());
         });
     }
 }

@@ -98,8 +98,9 @@ pub(crate) struct Ledger {
     pub registrar: OnceLock<Weak<dyn Registrar>>,
     tree: OnceLock<Arc<Index>>,
     own: Mutex<Own>,
-    /// A client's entries are neighbours, so their changes share commits.
-    steps: Convoys<(), (Ticket, Step), Result<Standing>>,
+    /// A client's entries are neighbours, so their changes share commits. New entries have a lane of
+    /// their own: only they can need a block, and a reader's abort must not wait or fail with them.
+    steps: Convoys<bool, (Ticket, Step), Result<Standing>>,
 }
 
 #[derive(Default)]
@@ -190,7 +191,7 @@ impl Ledger {
     pub(super) async fn step(self: &Arc<Self>, ticket: Ticket, step: Step) -> Result<Standing> {
         let ledger = self.clone();
         let run = async move |steps: Vec<_>| ledger.take_steps(&steps).await;
-        self.steps.ride((), (ticket, step), run).await
+        self.steps.ride(step == Step::Open, (ticket, step), run).await
     }
 
     async fn take_steps(&self, steps: &[(Ticket, Step)]) -> Vec<Result<Standing>> {
