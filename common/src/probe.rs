@@ -176,7 +176,7 @@ listed! {
         RestartAssumesPromise,
         /// A server that restarts leads only under a new view, of itself alone.
         RestartForcesView,
-        /// A primary answers a request only when every follower has the changes before it.
+        /// A primary sends a reply or a notice only when every follower has the changes before it.
         ReplyAfterMirrors,
         /// A session is finished only after the nodes that it was writing have been repaired.
         RepairBeforeFinish,

@@ -168,6 +168,10 @@ impl Tenant {
             tokio::select! {
                 biased;
                 notice = notice, if version > Version::First => {
+                    if let Some(seat) = &self.seat && seat.flush().await.is_none() {
+                        // The session has been evicted, and is about to end.
+                        continue;
+                    }
                     // A client that has just left may have last words that are still to be read.
                     match channel::send(&mut writer, &ToClient::Notice(notice)).await {
                         Ok(()) | Err(ChannelError::Closed) => {}

@@ -130,7 +130,10 @@ impl Seat {
     }
 
     /// Waits until every follower has all that the pool has done so far, unless the term ends first.
-    async fn flush(&self) -> Option<()> {
+    ///
+    /// A notice must wait for this as a reply does. A client that has heard that a node is drained
+    /// says so to all, and a mirror that took over without knowing it would lend blocks again.
+    pub async fn flush(&self) -> Option<()> {
         let replica = &self.replica;
         let has_changes = replica.pool.lock().has_changes();
         let needed = replica.state.lock().lead.flushes_begun + u64::from(has_changes);

@@ -144,6 +144,7 @@ impl Attendant {
         loop {
             let notice =
                 poll_fn(|cx| self.life.pool.lock().poll_notice(self.seat.grant.session, cx)).await;
+            let Some(()) = self.seat.flush().await else { continue };
             self.network.carry(self.ends[1], self.ends[0]).await;
             latest.send_replace(notice);
         }

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use farleaf::{Client, Role};
+use farleaf_common::control::upkeep::Chore;
+use farleaf_common::control::{Notice, Request};
+use farleaf_fabric::drive::block_on;
 use memory_server::FabricKind;
 
 use super::witness::{Witness, print_stalls, witnesses};
@@ -101,6 +104,23 @@ fn with_etcd_a_client_that_slept_through_a_join_finds_the_new_copy_through_anoth
         sleeper.thaw();
         sleeper.tell("count");
         assert_eq!(sleeper.line(), "1");
+    }
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn with_etcd_no_client_hears_of_a_change_that_a_mirror_lacks() {
+    let etcd = Etcd::start();
+    let mut node = Node::start(&etcd, 2, &["--failover-after", "2s"]);
+    let (primary, mirror) = (node.find(Role::Primary), node.find(Role::Mirror));
+    let [owner, listener] = [(); 2].map(|()| RawSession::open(&node.0[primary].url()));
+    node.0[mirror].process.freeze();
+    let begin = Request::Chore(Chore::Begin { number: 0, is_strict: true, is_asked: true });
+    assert!(block_on(owner.connection.control.call(begin)).is_err());
+    let mut last = Notice::default();
+    while let Some(notice) = block_on(listener.connection.control.next_notice(last)) {
+        assert_eq!(notice.season.number, 0, "{notice:?}");
+        last = notice;
     }
 }
 
