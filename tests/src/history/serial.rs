@@ -12,6 +12,8 @@ pub const CELLS: usize = 8;
 
 /// A search that takes this many steps fails, so that a campaign names its seed and does not hang.
 const MAX_STEPS: u64 = 50_000_000;
+/// The steps that go first to orders with few unsure events, which explain most histories.
+const FRUGAL_STEPS: u64 = 500_000;
 
 /// Between which readings of its writer's clock a value expires, if it does.
 pub type Lifetime = Option<RangeInclusive<u64>>;
@@ -114,7 +116,9 @@ struct Search {
     tried: HashMap<(Vec<u8>, State), Vec<u128>>,
     /// The first event that the best order so far leaves out.
     furthest: usize,
-    steps: u64,
+    /// How many unsure events an order may have.
+    most_used: u32,
+    steps_left: u64,
 }
 
 impl Search {
@@ -139,14 +143,23 @@ impl Search {
 
     /// Whether this point is new, or has now been reached with other events left to use.
     fn is_new(&mut self, state: &State, used: u128) -> bool {
-        self.steps += 1;
-        assert!(self.steps < MAX_STEPS, "there are too many orders of the transactions to try");
+        if self.steps_left == 0 || used.count_ones() > self.most_used {
+            return false;
+        }
+        self.steps_left -= 1;
         // Bytes are hashed all at once, and booleans one by one.
         let placed = self.is_placed.iter().copied().map(u8::from).collect();
         let tried = self.tried.entry((placed, state.clone())).or_default();
         let is_new = tried.iter().all(|&earlier| earlier & !used != 0);
         tried.extend(is_new.then_some(used));
         is_new
+    }
+
+    /// Whether it finds an order with at most so many unsure events.
+    fn succeeds_with(&mut self, most_used: u32) -> bool {
+        self.tried.clear();
+        self.most_used = most_used;
+        self.extends(State::default(), 0)
     }
 
     fn extends(&mut self, state: State, used: u128) -> bool {
@@ -212,11 +225,17 @@ pub fn check(events: &[Event]) -> Result<(), String> {
             }
         }
     }
+    let (all, tried, furthest, steps_left) = (unsure.len() as u32, HashMap::new(), 0, FRUGAL_STEPS);
     let mut search =
-        Search { sure, unsure, is_placed, readers, tried: HashMap::new(), furthest: 0, steps: 0 };
-    if search.extends(State::default(), 0) {
+        Search { sure, unsure, is_placed, readers, tried, furthest, most_used: 0, steps_left };
+    if (0..all).any(|most_used| search.succeeds_with(most_used)) {
         return Ok(());
     }
+    search.steps_left = MAX_STEPS;
+    if search.succeeds_with(all) {
+        return Ok(());
+    }
+    assert!(search.steps_left > 0, "there are too many orders of the transactions to try");
     let Search { sure, unsure, furthest, .. } = search;
     let near = &sure[furthest.saturating_sub(12)..sure.len().min(furthest + 8)];
     let lines = near.iter().chain(&unsure).map(|event| format!("\n  {event:?}"));
@@ -271,6 +290,16 @@ mod tests {
             |n: usize| Event { end: None, ..event(4..=4, &[], &[(1 + n % 7, 10 + n as i64)]) };
         let mut events = vec![event(0..=2, &[], &[(0, 1)]), event(1..=3, &[], &[(0, 2)])];
         events.extend((0..120).map(unknown).chain([event(5..=6, &[(0, Exactly(1))], &[])]));
+        assert_eq!(check(&events), Ok(()));
+    }
+
+    #[test]
+    fn a_history_that_needs_no_unknown_outcome_passes_however_many_there_are() {
+        let unknown =
+            |n: usize| Event { end: None, ..event(4..=4, &[], &[(1 + n % 7, 10 + n as i64)]) };
+        let delete = Event { writes: vec![(0, Write::Delete)], ..event(0..=2, &[], &[]) };
+        let mut events = vec![delete, event(1..=3, &[], &[(0, 1)])];
+        events.extend((0..120).map(unknown).chain([event(5..=6, &[(0, Absent)], &[])]));
         assert_eq!(check(&events), Ok(()));
     }
 
