@@ -27,7 +27,7 @@ impl Catalog {
     /// Finishes every other client's transactions, and removes their decisions. A client that is
     /// still at work would only have to run its transactions again.
     pub(super) async fn finish_transactions(&self, cancel: &Cancel) -> Result<()> {
-        self.finish_tickets(&self.others_tickets(cancel).await?, true, cancel).await.map(drop)
+        self.finish_tickets(&self.others_tickets(cancel).await?, true, cancel).await
     }
 
     pub(super) async fn others_tickets(&self, cancel: &Cancel) -> Result<Vec<Ticket>> {
@@ -38,8 +38,7 @@ impl Catalog {
     }
 
     /// The same for those of the `earlier` tickets, which ascend, that have not moved on since.
-    /// Says whether there were any.
-    pub(super) async fn finish_stale(&self, earlier: Vec<Ticket>, job: &Job) -> Result<bool> {
+    pub(super) async fn finish_stale(&self, earlier: Vec<Ticket>, job: &Job) -> Result<()> {
         let mut tickets = self.others_tickets(&job.cancel).await?;
         tickets.retain(|ticket| earlier.binary_search(ticket).is_ok());
         self.finish_tickets(&tickets, job.is_asked, &job.cancel).await
@@ -51,9 +50,9 @@ impl Catalog {
         tickets: &[Ticket],
         is_thorough: bool,
         cancel: &Cancel,
-    ) -> Result<bool> {
+    ) -> Result<()> {
         if tickets.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
         // Each intent of a committed transaction was in place before this, so the scans meet it.
         let verdicts = self.ledger.decide_all(tickets).await?;
@@ -64,7 +63,7 @@ impl Catalog {
             }
         }
         mark(Mark::DecisionsSwept);
-        self.ledger.remove_all(tickets).await.map(|()| true)
+        self.ledger.remove_all(tickets).await
     }
 
     /// Leaves the cluster for good.

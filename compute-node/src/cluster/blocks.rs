@@ -108,7 +108,8 @@ impl Block {
         self.stage = Stage::Published;
     }
 
-    /// Writes blocks that no commit batch will carry, and sees that the bytes have arrived.
+    /// Writes blocks that no commit batch will carry, and sees that the bytes have arrived. It must
+    /// be run to its end, since a block that is dropped is given back.
     pub async fn write_all(port: impl Port, blocks: &mut [&mut Self]) -> Attempt<()> {
         let (mut echoes, mut batches) = (vec![[0; 8]; blocks.len()], Batches::new(port));
         for block in blocks {

@@ -209,14 +209,16 @@ impl Session {
         }
     }
 
+    /// Once this returns nothing more is sent, even if another thread began to end the session and
+    /// has got no further. A block that was given back then could be lent under a WRITE in flight.
     pub(super) fn lose(&self, reason: &dyn std::fmt::Display) {
         self.is_offered.store(false, SeqCst);
         if self.open.swap(false, SeqCst) {
             mark(Mark::SessionLost);
             self.tallies.mine().sessions_lost.add(1);
             log!(warn, node = self.node.0, session = self.id().0, %reason, "session lost");
-            drop(self.close());
         }
+        drop(self.close());
     }
 
     /// Ends the session now. The future tells when the server has finished it.
@@ -225,5 +227,71 @@ impl Session {
         self.open.store(false, SeqCst);
         self.mirrors.iter().for_each(Mirrors::close);
         self.control.close()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+    use std::sync::atomic::AtomicU32;
+    use std::sync::mpsc;
+
+    use farleaf_common::block::Lent;
+    use farleaf_common::ids::{Incarnation, PoolId};
+    use farleaf_fabric::SessionEnded;
+
+    use super::super::region::{Member, Region};
+    use super::super::{CATALOG_REGION, void};
+    use super::*;
+
+    /// A control connection whose first `close` is held up before it takes effect.
+    struct SlowToClose {
+        gate: Mutex<Option<mpsc::SyncSender<()>>>,
+        is_open: AtomicBool,
+        sent: Arc<AtomicU32>,
+    }
+
+    impl Control for SlowToClose {
+        fn call(&self, _: Request) -> BoxFuture<Result<Reply, SessionEnded>> {
+            self.sent.fetch_add(self.is_open().into(), SeqCst);
+            Box::pin(pending())
+        }
+
+        fn next_notice(&self, _: Notice) -> BoxFuture<Option<Notice>> {
+            Box::pin(pending())
+        }
+
+        fn is_open(&self) -> bool {
+            self.is_open.load(SeqCst)
+        }
+
+        fn close(&self) -> BoxFuture<()> {
+            let gate = self.gate.lock().take();
+            gate.inspect(|gate| (0..2).for_each(|_| gate.send(()).unwrap()));
+            self.is_open.store(false, SeqCst);
+            Box::pin(ready(()))
+        }
+    }
+
+    #[test]
+    fn no_block_is_given_back_through_a_session_that_another_thread_is_still_closing() {
+        let ((gate, passes), sent) = (mpsc::sync_channel(0), Arc::<AtomicU32>::default());
+        let control =
+            SlowToClose { gate: Mutex::new(Some(gate)), is_open: true.into(), sent: sent.clone() };
+        let member = Member { node: NodeId(0), pool: PoolId(1), address: String::new() };
+        let void = void::connection(&Region::new(CATALOG_REGION, member));
+        let connection = Connection { control: Box::new(control), ..void };
+        let session = Session::new(CATALOG_REGION, (connection, None), Arc::default()).unwrap();
+        let (session, block) =
+            (Arc::new(session), Lent { offset: 64, incarnation: Incarnation(1) });
+        session.return_leases(&[block]);
+        std::thread::scope(|scope| {
+            scope.spawn(|| session.lose(&"a batch failed"));
+            passes.recv().unwrap();
+            session.lose(&"so did another");
+            session.return_leases(&[block]);
+            passes.recv().unwrap();
+        });
+        assert_eq!(sent.load(SeqCst), 1);
     }
 }

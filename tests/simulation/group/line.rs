@@ -83,6 +83,7 @@ impl Machine {
             let line = Line {
                 network: network.clone(),
                 ends,
+                client,
                 link: link.clone(),
                 calls,
                 notices,
@@ -155,6 +156,7 @@ impl Attendant {
 struct Line {
     network: Arc<Network>,
     ends: [Party; 2],
+    client: Process,
     link: SimFabric,
     calls: mpsc::UnboundedSender<Call>,
     notices: watch::Receiver<Notice>,
@@ -166,7 +168,8 @@ struct Line {
 impl Control for Line {
     fn call(&self, request: Request) -> BoxFuture<Result<Reply, SessionEnded>> {
         let (answer, reply) = oneshot::channel();
-        if self.is_open() {
+        // The tasks of a process that is killed are dropped, but no real one runs destructors.
+        if self.is_open() && !self.client.is_dead() {
             let _ = self.calls.send((request, answer));
         }
         let (network, [client, machine]) = (self.network.clone(), self.ends);
@@ -214,5 +217,37 @@ impl Control for Line {
 impl Drop for Line {
     fn drop(&mut self) {
         self.link.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farleaf_fabric::sim::{Pace, Simulation};
+    use fastrand::Rng;
+    use memory_server::pool::Geometry;
+
+    use super::super::{Groups, Replication};
+    use super::*;
+    use crate::model::NIC;
+
+    #[test]
+    fn a_client_that_has_been_killed_makes_no_more_requests() {
+        let simulation = Simulation::new(1, Pace::Nic(NIC));
+        let (sim, settings) =
+            (simulation.handle(), Replication::draw(&mut Rng::with_seed(1), 1, false));
+        let groups = Groups::start(&sim, 1, (1 << 20, Geometry::for_pool(1 << 20)), &settings);
+        let lent_blocks = simulation.run(1_000_000, async {
+            groups.await_protection().await;
+            let (primary, client) = (groups.members().unwrap()[0][0].clone(), sim.process());
+            let connecting = primary.connect((Party::Clients(false), client.clone()), None);
+            let control = connecting.await.unwrap().0.control;
+            let allocate = || control.call(Request::Allocate { size: 64, count: 1 });
+            allocate().await.unwrap();
+            client.kill();
+            drop(allocate());
+            groups.await_no_sessions().await;
+            groups.block_sizes(1)
+        });
+        assert_eq!(lent_blocks, Ok(vec![64]));
     }
 }

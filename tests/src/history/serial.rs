@@ -284,22 +284,25 @@ mod tests {
         assert!(sees(Exactly(1), Absent).is_err());
     }
 
-    #[test]
-    fn a_wrong_order_is_given_up_before_unknown_outcomes_are_tried_on_it() {
+    /// Puts to other cells than the first, too many to try in every order, and then a `read` of it.
+    fn many_unknown_outcomes_and(read: Read) -> impl Iterator<Item = Event> {
         let unknown =
             |n: usize| Event { end: None, ..event(4..=4, &[], &[(1 + n % 7, 10 + n as i64)]) };
-        let mut events = vec![event(0..=2, &[], &[(0, 1)]), event(1..=3, &[], &[(0, 2)])];
-        events.extend((0..120).map(unknown).chain([event(5..=6, &[(0, Exactly(1))], &[])]));
-        assert_eq!(check(&events), Ok(()));
+        (0..120).map(unknown).chain([event(5..=6, &[(0, read)], &[])])
+    }
+
+    #[test]
+    fn a_stale_read_is_caught_before_unknown_outcomes_are_tried() {
+        let mut events = vec![event(0..=1, &[], &[(0, 1)]), event(2..=3, &[], &[(0, 2)])];
+        events.extend(many_unknown_outcomes_and(Exactly(1)));
+        assert!(check(&events).is_err());
     }
 
     #[test]
     fn a_history_that_needs_no_unknown_outcome_passes_however_many_there_are() {
-        let unknown =
-            |n: usize| Event { end: None, ..event(4..=4, &[], &[(1 + n % 7, 10 + n as i64)]) };
         let delete = Event { writes: vec![(0, Write::Delete)], ..event(0..=2, &[], &[]) };
         let mut events = vec![delete, event(1..=3, &[], &[(0, 1)])];
-        events.extend((0..120).map(unknown).chain([event(5..=6, &[(0, Absent)], &[])]));
+        events.extend(many_unknown_outcomes_and(Absent));
         assert_eq!(check(&events), Ok(()));
     }
 
