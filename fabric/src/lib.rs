@@ -11,6 +11,7 @@ mod ordering;
 pub mod os;
 pub mod rdma;
 mod ready;
+mod shared;
 pub mod shm;
 #[cfg(feature = "sim")]
 pub mod sim;
@@ -21,4 +22,5 @@ mod verb;
 pub use host::{BoxFuture, ConnectError, Connection, Control, Host, SessionEnded};
 pub use ordering::VerbOrder;
 pub use ready::ReadyFabric;
+pub use shared::{Shared, WeakShared};
 pub use verb::{CasTarget, Fabric, FabricError, Posted, Run, Ticket, Verb, run};

@@ -12,9 +12,9 @@ use farleaf_common::control::{FabricKind, Notice, Reply, Request, ServerInfo, Ve
 use farleaf_common::ids::{NodeId, PoolId, SessionId};
 use farleaf_fabric::memory::Memory;
 use farleaf_fabric::sim::{Access, Fuse, Mishap, Process, ServerId, Sim, SimFabric, Target};
-use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded};
+use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded, Shared};
 use futures_util::FutureExt;
-use futures_util::future::{Either, Shared, select};
+use futures_util::future::{Either, select};
 use memory_server::pool::{Geometry, Identity, Pool};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -224,7 +224,7 @@ impl Server {
         };
         let (latest, notices) = watch::channel(Notice::default());
         self.process.spawn(Box::pin(attendant.serve(inbox, latest).map(|()| drop(finish))));
-        let (sim, finished) = (self.sim.clone(), finished.shared());
+        let (sim, finished) = (self.sim.clone(), Shared::new(finished));
         let control = Box::new(Line { sim, link: link.clone(), calls, notices, finished });
         let (version, fabric) = (Version::LATEST, Arc::new(link.clone()));
         let server = ServerInfo { sessions: server.sessions + 1, ..server };

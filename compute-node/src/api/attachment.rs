@@ -12,9 +12,7 @@ use farleaf_fabric::drive::off_runtime;
 use farleaf_fabric::fork::{Bound, PerProcess};
 use farleaf_fabric::net::NetHost;
 use farleaf_fabric::sync::Mutex;
-use farleaf_fabric::{BoxFuture, Host};
-use futures_util::FutureExt;
-use futures_util::future::WeakShared;
+use farleaf_fabric::{BoxFuture, Host, Shared, WeakShared};
 
 use super::block_on;
 use super::detached::{Detached, unless_forked};
@@ -144,7 +142,7 @@ impl Attachment {
             }
             let known = connecting.as_ref().and_then(WeakShared::upgrade);
             let known = known.filter(|attempt| !matches!(attempt.peek(), Some(Err(_))));
-            let attempt = known.unwrap_or_else(|| self.first.peek().anew().shared());
+            let attempt = known.unwrap_or_else(|| Shared::new(self.first.peek().anew()));
             *connecting = attempt.downgrade();
             attempt
         };

@@ -7,9 +7,9 @@ use farleaf_common::block::{Lent, block_size};
 use farleaf_common::control::{MAX_ORDERS, Order, Reply, Request, Version};
 use farleaf_common::ids::RegionId;
 use farleaf_common::probe::{Mark, mark};
-use farleaf_fabric::log;
+use farleaf_fabric::{Shared, log};
 use futures_util::FutureExt;
-use futures_util::future::{Shared, join_all};
+use futures_util::future::join_all;
 
 use super::blocks::Placement;
 use super::op::Op;
@@ -72,7 +72,7 @@ impl Cluster {
                 }
             });
             is_new = true;
-            refill.shared()
+            Shared::new(refill)
         });
         if is_new {
             self.spawn(refill.clone().map(drop));

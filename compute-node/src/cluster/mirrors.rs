@@ -13,12 +13,10 @@ use std::time::Duration;
 use farleaf_common::control::{Notice, Reply, Request};
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_fabric::{
-    BoxFuture, Connection, Control, Fabric, FabricError, Host, SessionEnded, Verb,
+    BoxFuture, Connection, Control, Fabric, FabricError, Host, SessionEnded, Shared, Verb,
 };
 use futures_util::FutureExt;
-use futures_util::future::{
-    AbortHandle, Abortable, Either, OptionFuture, Shared, abortable, join, select,
-};
+use futures_util::future::{AbortHandle, Abortable, Either, OptionFuture, abortable, join, select};
 use smallvec::SmallVec;
 
 use super::Cluster;
@@ -99,7 +97,7 @@ impl Mirrors {
         };
         let (ended, end) = abortable(pending());
         Self {
-            ended: (ended.shared(), end),
+            ended: (Shared::new(ended), end),
             followers: followers.into_iter().map(follower).collect(),
             whole: 0.into(),
             notes_offset,

@@ -10,9 +10,9 @@ use farleaf_common::control::upkeep::Chore;
 use farleaf_common::ids::{MAX_POOL_BYTES, NodeId, PoolId, RegionId};
 use farleaf_common::probe::{Mark, mark};
 use farleaf_fabric::sync::Mutex;
-use farleaf_fabric::{BoxFuture, ConnectError, log};
+use farleaf_fabric::{BoxFuture, ConnectError, Shared, WeakShared, log};
 use futures_util::FutureExt;
-use futures_util::future::{WeakShared, select};
+use futures_util::future::select;
 
 use super::close::client_closed;
 use super::frees::Frees;
@@ -212,7 +212,7 @@ impl Cluster {
             *this.opening.lock() = None;
             opened
         });
-        let attempt = attempt.shared();
+        let attempt = Shared::new(attempt);
         *opening = attempt.downgrade();
         drop(opening);
         // The attempt outlasts callers that run out of time, so no session is left half open.

@@ -10,9 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 use farleaf_fabric::sync::Mutex;
-use farleaf_fabric::{BoxFuture, Verb};
-use futures_util::FutureExt;
-use futures_util::future::{Shared, WeakShared};
+use farleaf_fabric::{BoxFuture, Shared, Verb, WeakShared};
 
 use super::Cluster;
 use super::batch::Failure;
@@ -93,7 +91,7 @@ impl Session {
             }
             done.map(|()| bytes.into())
         });
-        let group = read.shared();
+        let group = Shared::new(read);
         open.extend(group.downgrade().map(|weak| ((offset, len), weak)));
         group
     }

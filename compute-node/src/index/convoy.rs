@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use farleaf_fabric::BoxFuture;
 use farleaf_fabric::sync::Mutex;
-use futures_util::FutureExt;
-use futures_util::future::{Shared, WeakShared};
+use farleaf_fabric::{BoxFuture, Shared, WeakShared};
 
 type Trip<A> = BoxFuture<Arc<[A]>>;
 
@@ -78,7 +76,7 @@ where
             }
             answers.into()
         });
-        let trip = trip.shared();
+        let trip = Shared::new(trip);
         let lane = trip.downgrade().map(|latest| Lane { waiting: Some(vec![request]), latest });
         lanes.extend(lane.map(|lane| (key, lane)));
         (trip, 0)

@@ -7,7 +7,6 @@ use std::time::Duration;
 use farleaf_common::control::wire::{ToClient, ToServer};
 use farleaf_common::control::{Notice, Reply, Request};
 use futures_util::FutureExt;
-use futures_util::future::Shared;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::unconstrained;
@@ -15,7 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::channel::{self, ChannelError, Stream};
 use crate::sync::Mutex;
-use crate::{BoxFuture, Control, Fabric, SessionEnded};
+use crate::{BoxFuture, Control, Fabric, SessionEnded, Shared};
 
 type Outgoing = (ToServer, Option<oneshot::Sender<Reply>>);
 type Unanswered = Mutex<VecDeque<(Instant, oneshot::Sender<Reply>)>>;
@@ -77,7 +76,7 @@ impl ControlLine {
             }
             guard.0.end(&why);
         });
-        Self { fate, outgoing, disconnected: disconnected.shared(), notices }
+        Self { fate, outgoing, disconnected: Shared::new(disconnected), notices }
     }
 
     /// Has `fabric` closed when the session ends, or now if it has.

@@ -7,9 +7,8 @@ use std::collections::BTreeMap;
 
 use farleaf_common::block::Lent;
 use farleaf_common::control::{MAX_BLOCKS_PER_MESSAGE, MAX_LENT_BYTES, Order};
-use farleaf_fabric::BoxFuture;
 use farleaf_fabric::sync::Mutex;
-use futures_util::future::{Shared, WeakShared};
+use farleaf_fabric::{BoxFuture, Shared, WeakShared};
 
 use crate::Result;
 

@@ -1,7 +1,6 @@
 use farleaf_common::block::block_size;
 use farleaf_common::control::MAX_ORDERS;
 use farleaf_common::ids::Incarnation;
-use futures_util::FutureExt;
 
 use super::*;
 
@@ -24,7 +23,7 @@ impl Shop {
         let mut placed = Vec::new();
         drop(self.shelves.refill(size, self.limits, |orders, _| {
             placed = orders;
-            (Box::pin(std::future::pending()) as Refill).shared()
+            Shared::new(Box::pin(std::future::pending()))
         }));
         assert_eq!(placed[0].size, size);
         let lots = placed.iter().map(|order| vec![BLOCK; order.count as usize]);
