@@ -8,10 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use farleaf_common::control::upkeep::Visitor;
 use farleaf_common::control::wire::{ToClient, ToServer};
-use farleaf_common::control::{FabricKind, Version};
+use farleaf_common::control::{FabricKind, Notice, Version};
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::net::channel::{self, ChannelError, Stream};
+use futures_util::StreamExt;
 use futures_util::future::OptionFuture;
+use futures_util::stream::{FusedStream, unfold};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -128,14 +130,14 @@ impl Tenant {
 
     async fn answer_requests(&self, stream: &mut impl Stream, version: Version) -> End {
         let lease = (!matches!(self.attachment, Attachment::Shm)).then_some(self.daemon.lease);
-        let mut reply = None;
+        let (mut reply, mut notices) = (None, pin!(self.notices()));
         loop {
             let unsent = reply.take();
             let exchange = async {
                 if let Some(reply) = unsent {
                     channel::send(stream, &ToClient::Reply(reply)).await?;
                 }
-                self.receive(stream, version).await
+                receive(stream, version, &mut notices).await
             };
             match within_lease(lease, exchange).await {
                 Ok(ToServer::Request(request)) => {
@@ -155,32 +157,15 @@ impl Tenant {
         }
     }
 
-    /// Waits for the client's next message, and meanwhile sends it any notices that it can read.
-    async fn receive(
-        &self,
-        stream: &mut impl Stream,
-        version: Version,
-    ) -> Result<ToServer, ChannelError> {
-        let (mut reader, mut writer) = tokio::io::split(stream);
-        let mut message = pin!(channel::receive(&mut reader));
-        loop {
-            let notice = poll_fn(|cx| self.daemon.pool.lock().poll_notice(self.id, cx));
-            tokio::select! {
-                biased;
-                notice = notice, if version > Version::First => {
-                    if let Some(seat) = &self.seat && seat.flush().await.is_none() {
-                        // The session has been evicted, and is about to end.
-                        continue;
-                    }
-                    // A client that has just left may have last words that are still to be read.
-                    match channel::send(&mut writer, &ToClient::Notice(notice)).await {
-                        Ok(()) | Err(ChannelError::Closed) => {}
-                        Err(error) => return Err(error),
-                    }
-                }
-                message = &mut message => return message,
+    /// One that waits for a mirror holds up no heartbeat, and is kept until it can be sent.
+    fn notices(&self) -> impl FusedStream<Item = Notice> {
+        unfold((), async |()| match &self.seat {
+            Some(seat) => Some((seat.next_notice().await, ())),
+            None => {
+                Some((poll_fn(|cx| self.daemon.pool.lock().poll_notice(self.id, cx)).await, ()))
             }
-        }
+        })
+        .fuse()
     }
 
     async fn fence_and_finish(&self) -> u32 {
@@ -204,6 +189,29 @@ impl Tenant {
             }
             tokio::time::sleep(pause).await;
             pause = MAX_SHM_POLL_INTERVAL.min(pause * 3 / 2);
+        }
+    }
+}
+
+/// Waits for the client's next message, and meanwhile sends it any notices that it can read.
+async fn receive(
+    stream: &mut impl Stream,
+    version: Version,
+    notices: &mut (impl FusedStream<Item = Notice> + Unpin),
+) -> Result<ToServer, ChannelError> {
+    let (mut reader, mut writer) = tokio::io::split(stream);
+    let mut message = pin!(channel::receive(&mut reader));
+    loop {
+        tokio::select! {
+            biased;
+            notice = notices.select_next_some(), if version > Version::First => {
+                // A client that has just left may have last words that are still to be read.
+                match channel::send(&mut writer, &ToClient::Notice(notice)).await {
+                    Ok(()) | Err(ChannelError::Closed) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            message = &mut message => return message,
         }
     }
 }

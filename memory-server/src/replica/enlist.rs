@@ -80,7 +80,7 @@ impl Replica {
                 return Err(NotEnlisted::Unfit(format!(
                     "its pool is a copy of {node}, but no view of that node is stored, so nothing says \
                      whether the copy is up to date; check --etcd, or if this is the latest copy that \
-                     is left, start it once with --force-primary"
+                     is left, stop the node's other servers and start it once with --force-primary"
                 )));
             }
             (Some(_), Lineage::Partial | Lineage::Single) if pool.lock().is_blank() => {

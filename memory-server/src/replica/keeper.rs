@@ -7,7 +7,7 @@ use std::sync::Arc;
 use farleaf_common::control::group::{Member, Role, View};
 use farleaf_common::control::peer::{Answer, Call};
 use farleaf_common::control::wire::MAX_FRAME_BYTES;
-use farleaf_common::ids::{NodeId, PoolId};
+use farleaf_common::ids::{CopyId, NodeId, PoolId};
 use futures_util::future::{join_all, join5, select};
 
 use super::enlist::new_copy_id;
@@ -21,6 +21,12 @@ const POLL_TICKS: u32 = 20;
 const OFFER_TICKS: u32 = 2;
 /// The most addresses of other nodes that clients are told.
 const MAX_NEIGHBOURS: usize = 768;
+
+/// Whether a store that holds `stored` has lost `known`, which it held before it was asked. One
+/// that is restored from a snapshot does.
+fn is_set_back(stored: &View, known: &View) -> bool {
+    stored.pool.id == known.pool.id && stored.epoch <= known.epoch && stored != known
+}
 
 impl Replica {
     /// Plays its part for as long as it is polled.
@@ -67,7 +73,7 @@ impl Replica {
                 self.update(|state| {
                     let own = old.members().position(|it| it.copy == state.membership.me.copy);
                     state.membership.heard();
-                    if own.is_some_and(|at| said[at] == Some((true, true))) {
+                    if own.is_some_and(|at| said[at] == Some((state.membership.me.copy, true))) {
                         tracing::warn!(
                             "the pool file is a duplicate of one that another server has"
                         );
@@ -76,39 +82,48 @@ impl Replica {
                         state.membership.start_over(copy);
                     }
                 });
-            } else if self.heed(self.store.swap(self.node, Some(old), Some(new)).await) {
+            } else if self.heed(self.store.swap(self.node, Some(old), Some(new))).await {
                 continue;
             }
             self.pause(1).await;
         }
     }
 
-    /// Asks each member of `view` whether it still holds its copy, and whether it is at work.
-    async fn roll_call(&self, view: &View) -> Vec<Option<(bool, bool)>> {
+    /// Asks the server at each address of `view` which copy it holds, and whether it is at work.
+    async fn roll_call(&self, view: &View) -> Vec<Option<(CopyId, bool)>> {
         let me = self.state.lock().membership.me.clone();
         let ask = async |member: &Member| {
             if (&member.address, &member.host) == (&me.address, &me.host) {
-                return Some((member.copy == me.copy, false));
+                return Some((me.copy, false));
             } else if member.address == me.address {
                 return None;
             }
             match self.ask_once(&member.address, Call::Who).await {
-                Ok(Answer::Copy { copy, is_working }) => Some((copy == member.copy, is_working)),
+                Ok(Answer::Copy { copy, is_working }) => Some((copy, is_working)),
                 _ => None,
             }
         };
         join_all(Vec::from_iter(view.members().map(ask))).await
     }
 
-    /// Takes in what the store said, and says whether that was a view of this group.
-    fn heed(&self, said: Result<Option<View>, String>) -> bool {
+    /// Takes in the store's answer to a `request` that is made now, and says whether that was a
+    /// view of this group.
+    async fn heed(&self, request: impl Future<Output = Result<Option<View>, String>>) -> bool {
+        let known = self.state.lock().view().clone();
+        let said = request.await;
         let gone = || match self.pool.lock().is_retired() {
             true => format!("{} has been drained, so this server can be stopped", self.node),
             false => {
                 format!("the store has no view of {}, so the node cannot fail over", self.node)
             }
         };
-        let view = said.and_then(|view| view.ok_or_else(gone));
+        let view = said.and_then(|view| match view.ok_or_else(gone)? {
+            view if is_set_back(&view, &known) => Err(format!(
+                "the store has an old view of {}, so the node cannot fail over",
+                self.node
+            )),
+            view => Ok(view),
+        });
         self.update(|state| report(&mut state.store_problem, view.as_ref().err().cloned()));
         view.is_ok_and(|view| {
             let pool = view.pool;
@@ -120,20 +135,24 @@ impl Replica {
     async fn poll_store(&self) -> Infallible {
         loop {
             self.pause(POLL_TICKS).await;
-            let mut said = self.store.read(self.node).await;
-            // While every mirror follows it, no later view can have been acted on.
-            let serving = |state: &State| state.lead.term.as_ref().map(|_| state.view().clone());
-            let current = serving(&self.state.lock());
-            if let (Ok(None), Some(view)) = (&said, current)
-                && !self.pool.lock().is_retired()
-            {
-                tracing::warn!("the store had lost the view, which is now put back");
-                said = self.store.swap(self.node, None, Some(view)).await;
-            }
-            if self.heed(said) {
+            if self.heed(self.read_or_put_back()).await {
                 self.learn_neighbours().await;
             }
         }
+    }
+
+    async fn read_or_put_back(&self) -> Result<Option<View>, String> {
+        let known = self.state.lock().view().clone();
+        let stored = self.store.read(self.node).await?;
+        let is_lost = stored.as_ref().is_none_or(|stored| is_set_back(stored, &known));
+        // While every mirror follows it, no later view can have been acted on.
+        let serving = |state: &State| state.lead.term.as_ref().map(|_| state.view().clone());
+        let current = serving(&self.state.lock());
+        if !is_lost || current.is_none() || self.pool.lock().is_retired() {
+            return Ok(stored);
+        }
+        tracing::warn!("the store had lost the view, which is now put back");
+        self.store.swap(self.node, stored, current).await
     }
 
     pub(super) async fn learn_neighbours(&self) {
@@ -191,7 +210,7 @@ impl Replica {
                 )
             });
             line = offered.ok();
-            if line.is_none() && self.heed(self.store.read(self.node).await) {
+            if line.is_none() && self.heed(self.store.read(self.node)).await {
                 self.start_afresh_if_lost(me, &view).await;
             }
             let is_news = self.update(|state| {
@@ -215,14 +234,15 @@ impl Replica {
         if spec.id == view.pool.id || !may_found(&self.state.lock()) {
             return;
         }
-        let is_lost =
-            self.roll_call(view).await.iter().all(|said| matches!(said, Some((false, _))));
+        // Members may have come back at each other's addresses.
+        let is_stranger = |said: Option<(CopyId, _)>| said.is_some_and(|it| !view.names(it.0));
+        let is_lost = self.roll_call(view).await.into_iter().all(is_stranger);
         if is_lost && may_found(&self.state.lock()) {
             tracing::warn!("every copy of {} has been lost, so it starts again empty", self.node);
             let (epoch, copy) = (view.epoch.saturating_add(1), me.copy);
             let new = View { epoch, pool: spec, primary: me, mirrors: Vec::new() };
             self.pool.lock().set_lineage(Lineage::Whole(copy));
-            self.heed(self.store.swap(self.node, Some(view.clone()), Some(new)).await);
+            self.heed(self.store.swap(self.node, Some(view.clone()), Some(new))).await;
         }
     }
 
@@ -238,7 +258,7 @@ impl Replica {
                     |state: &State| state.role() == Role::Mirror && state.leader.is_none();
                 // Its primary may have just handed over to it.
                 if is_adrift(&self.state.lock()) {
-                    self.heed(self.store.read(self.node).await);
+                    self.heed(self.store.read(self.node)).await;
                 }
                 if is_gone(&self.state.lock()) {
                     break;

@@ -1,10 +1,11 @@
 //! A client's session with a primary or with a follower.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use farleaf_common::control::{Grant, Reply, Request};
+use farleaf_common::control::{Grant, Notice, Reply, Request};
 use farleaf_common::ids::SessionId;
 use farleaf_common::probe::{Rule, follows};
 use tokio::sync::Notify;
@@ -129,11 +130,22 @@ impl Seat {
         })
     }
 
-    /// Waits until every follower has all that the pool has done so far, unless the term ends first.
+    /// The next notice for the client, which is lost if this is dropped.
     ///
-    /// A notice must wait for this as a reply does. A client that has heard that a node is drained
+    /// It waits for the followers as a reply does. A client that has heard that a node is drained
     /// says so to all, and a mirror that took over without knowing it would lend blocks again.
-    pub async fn flush(&self) -> Option<()> {
+    pub async fn next_notice(&self) -> Notice {
+        loop {
+            let (pool, session) = (&self.replica.pool, self.grant.session);
+            let notice = poll_fn(|cx| pool.lock().poll_notice(session, cx)).await;
+            if self.flush().await.is_some() {
+                return notice;
+            }
+        }
+    }
+
+    /// Waits until every follower has all that the pool has done so far, unless the term ends first.
+    async fn flush(&self) -> Option<()> {
         let replica = &self.replica;
         let has_changes = replica.pool.lock().has_changes();
         let needed = replica.state.lock().lead.flushes_begun + u64::from(has_changes);

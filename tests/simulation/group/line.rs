@@ -1,6 +1,5 @@
 //! A client's control connection to a machine, at both its ends.
 
-use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,9 +9,9 @@ use std::time::Duration;
 use farleaf_common::control::{Notice, Reply, Request, ServerInfo, Version};
 use farleaf_common::ids::SessionId;
 use farleaf_fabric::sim::{Access, Process, SimFabric};
-use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded};
+use farleaf_fabric::{BoxFuture, ConnectError, Connection, Control, Fabric, SessionEnded, Shared};
 use futures_util::FutureExt;
-use futures_util::future::{Either, Shared, select};
+use futures_util::future::{Either, select};
 use memory_server::replica::Seat;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -88,14 +87,14 @@ impl Machine {
                 calls,
                 notices,
                 is_open: Arc::new(true.into()),
-                ended: ended.shared(),
-                finished: finished.shared(),
+                ended: Shared::new(ended),
+                finished: Shared::new(finished),
             };
             let (fabric, control) = (Arc::new(link.clone()), Box::new(line));
             let connection =
                 Connection { server, version: Version::LATEST, grant: seat.grant, fabric, control };
             drop((machine, answer.send(Ok((connection, link.clone())))));
-            Attendant { network, ends, life, seat, link }.serve(inbox, latest, end).await;
+            Attendant { network, ends, seat, link }.serve(inbox, latest, end).await;
         };
         Box::pin(self.visit(party, serve).map(|answer| answer?.map_err(ConnectError::Unreachable)))
     }
@@ -106,7 +105,6 @@ struct Attendant {
     network: Arc<Network>,
     /// The client, and the machine.
     ends: [Party; 2],
-    life: Life,
     seat: Seat,
     link: SimFabric,
 }
@@ -143,9 +141,7 @@ impl Attendant {
 
     async fn notify(&self, latest: &watch::Sender<Notice>) {
         loop {
-            let notice =
-                poll_fn(|cx| self.life.pool.lock().poll_notice(self.seat.grant.session, cx)).await;
-            let Some(()) = self.seat.flush().await else { continue };
+            let notice = self.seat.next_notice().await;
             self.network.carry(self.ends[1], self.ends[0]).await;
             latest.send_replace(notice);
         }

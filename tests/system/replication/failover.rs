@@ -18,6 +18,12 @@ pub fn asked(name: &str) -> Option<usize> {
     std::env::var(format!("FARLEAF_TEST_{name}")).ok().map(|number| number.parse().unwrap())
 }
 
+const VIEW_KEY: &str = "farleaf/farleaf/views/0";
+
+fn stored_view(etcd: &Etcd) -> String {
+    etcd.control(&["get", "--print-value-only", VIEW_KEY]).concat()
+}
+
 /// The default, except where a machine is emulated.
 fn failover_after() -> &'static str {
     if replicated_fabric() == FabricKind::Rdma { "5s" } else { "500ms" }
@@ -107,16 +113,58 @@ fn with_etcd_a_client_that_slept_through_a_join_finds_the_new_copy_through_anoth
     }
 }
 
+/// It makes a notice due to every session.
+const BEGIN_A_ROUND: Request =
+    Request::Chore(Chore::Begin { number: 0, is_strict: true, is_asked: true });
+
+/// Gives the mirror's place, and two sessions with its primary.
+fn stop_the_mirror(node: &mut Node) -> (usize, [RawSession; 2]) {
+    let (primary, mirror) = (node.find(Role::Primary), node.find(Role::Mirror));
+    let sessions = [(); 2].map(|()| RawSession::open(&node.0[primary].url()));
+    node.0[mirror].process.freeze();
+    (mirror, sessions)
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn with_etcd_a_notice_that_waits_for_a_mirror_costs_its_client_no_lease() {
+    let etcd = Etcd::start();
+    let mut node = Node::start(&etcd, 2, &["--lease", "2s"]);
+    let (mirror, [owner, listener]) = stop_the_mirror(&mut node);
+    let begun = owner.connection.control.call(BEGIN_A_ROUND);
+    std::thread::sleep(Duration::from_millis(2500));
+    node.0[mirror].process.thaw();
+    block_on(begun).unwrap();
+    let mut last = Notice::default();
+    while last.season.number == 0 {
+        last = block_on(listener.connection.control.next_notice(last)).expect("it was fenced");
+    }
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn with_etcd_a_spare_does_not_take_copies_at_each_others_addresses_for_lost() {
+    let (etcd, other) = (Etcd::start(), Etcd::start());
+    let _node = Node::start(&etcd, 2, &[]);
+    let view = stored_view(&etcd);
+    let [_, first, second] = Vec::from_iter(view.split("\"address\":\""))[..] else { panic!() };
+    let [first, second] = [first, second].map(|rest| rest.split('"').next().unwrap());
+    let swapped = view.replace(first, "\0").replace(second, first).replace('\0', second);
+    // Only the spare hears of this view.
+    other.control(&["put", VIEW_KEY, &swapped]);
+    let spare = copy(&other, &[]);
+    let has_tried = || spare.metric("replication_problem") + spare.metric("primary") > 0;
+    eventually("the spare has looked for a primary", has_tried);
+    assert_eq!(stored_view(&other), swapped);
+}
+
 #[test]
 #[ignore = "needs etcd"]
 fn with_etcd_no_client_hears_of_a_change_that_a_mirror_lacks() {
     let etcd = Etcd::start();
     let mut node = Node::start(&etcd, 2, &["--failover-after", "2s"]);
-    let (primary, mirror) = (node.find(Role::Primary), node.find(Role::Mirror));
-    let [owner, listener] = [(); 2].map(|()| RawSession::open(&node.0[primary].url()));
-    node.0[mirror].process.freeze();
-    let begin = Request::Chore(Chore::Begin { number: 0, is_strict: true, is_asked: true });
-    assert!(block_on(owner.connection.control.call(begin)).is_err());
+    let (_, [owner, listener]) = stop_the_mirror(&mut node);
+    assert!(block_on(owner.connection.control.call(BEGIN_A_ROUND)).is_err());
     let mut last = Notice::default();
     while let Some(notice) = block_on(listener.connection.control.next_notice(last)) {
         assert_eq!(notice.season.number, 0, "{notice:?}");
@@ -169,9 +217,14 @@ fn with_etcd_down_reads_and_writes_go_on_and_a_failover_waits_for_it() {
         etcd.process.kill();
         std::fs::remove_dir_all(etcd.data.path().join("data")).unwrap();
         etcd.restart();
-        eventually("the view is put back", || {
-            !etcd.control(&["get", "farleaf/farleaf/views/0"]).is_empty()
-        });
+        eventually("the view is put back", || !stored_view(&etcd).is_empty());
+
+        // It is restored from an old snapshot.
+        let (view, epoch) = (stored_view(&etcd), node.0[0].metric("view_epoch"));
+        let old = view.replace(&format!("\"epoch\":{epoch},"), "\"epoch\":1,");
+        assert_ne!(old, view);
+        etcd.control(&["put", VIEW_KEY, &old]);
+        eventually("the view is brought up to date", || stored_view(&etcd) == view);
         node.await_protection();
     });
     assert_eq!(seen.unknown_outcomes, 0);
