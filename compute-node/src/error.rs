@@ -92,7 +92,8 @@ pub enum Error {
         /// What was being waited for.
         reason: String,
     },
-    /// No server has room. The tree is whole, and reads and deletes still work.
+    /// No server has room. The tree is whole, and reads and deletes still work, though not in a
+    /// transaction of several keys.
     #[error(
         "the pool is full: no server has room for a block of {bytes} bytes ({holders}); \
          delete entries, or add a memory server"

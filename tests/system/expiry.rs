@@ -97,6 +97,23 @@ fn writers_alone_keep_expired_entries_from_filling_the_pool() {
 }
 
 #[test]
+fn a_transaction_that_finds_the_pool_full_of_expired_entries_makes_room() {
+    let cluster = cluster(1, 4 << 20);
+    let client = patient_client(cluster.url());
+    let (tree, end) = (client.open_tree("t").unwrap(), Instant::now() + Duration::from_secs(3));
+    let (value, left) = (vec![1; 100_000], || end.saturating_duration_since(Instant::now()));
+    let full = (0..=u8::MAX).find_map(|key| tree.put_expiring([key], &value, left()).err());
+    // On a very slow host they expire before they have filled it.
+    assert!(matches!(full, Some(Error::PoolFull { .. })) || left().is_zero(), "{full:?}");
+    std::thread::sleep(left() + Duration::from_millis(5));
+    let both = client.transact(|tx| {
+        ["one", "two"].into_iter().try_for_each(|key| tx.put_expiring(&tree, key, &value, HOUR))
+    });
+    both.unwrap();
+    assert_eq!(tree.count().unwrap(), 2);
+}
+
+#[test]
 fn counters_and_updates_lose_nothing_between_threads_and_keep_their_times() {
     let cluster = cluster(1, 16 << 20);
     let trees = [(); 2].map(|()| patient_client(cluster.url()).open_tree("t").unwrap());

@@ -1,10 +1,12 @@
 //! Nothing that a forked child does with an inherited handle harms its parent or the tree, or hangs.
 
+use std::future::poll_fn;
 use std::io::{Read, stdin};
 use std::net::TcpStream;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::thread;
 
 use farleaf::{Client, Error, Tree, TreeOptions, block_on};
@@ -139,6 +141,25 @@ fn each_kind_of_handle_goes_on_in_a_child_or_says_why_not() {
         assert!(loader.finish().unwrap().check().unwrap().ok());
         assert_eq!(typed.get(1).unwrap(), Some(2));
         assert_eq!(client.counters().sessions_lost, 0);
+    });
+}
+
+#[test]
+fn only_the_parent_commits_a_transaction_whose_closure_spans_a_fork() {
+    alone_with_servers(|url| {
+        let client = patient_client(url);
+        let tree = &client.open_tree("t").unwrap().as_async();
+        let owner = client.as_async();
+        let mut begun = Box::pin(owner.transact(|tx| async move {
+            ["a", "b"].into_iter().try_for_each(|key| tx.put(tree, key, value(key)))?;
+            let mut polls = [Poll::Pending, Poll::Ready(Ok(()))].into_iter();
+            poll_fn(|_| polls.next().unwrap()).await
+        }));
+        assert!(begun.as_mut().now_or_never().is_none());
+        fork(|| assert_inherited(block_on(begun.as_mut()))).succeed();
+        assert_eq!(block_on(tree.count()).unwrap(), 0);
+        block_on(begun).unwrap();
+        assert_eq!(block_on(tree.count()).unwrap(), 2);
     });
 }
 

@@ -168,6 +168,27 @@ fn each_limit_is_met_and_then_refused_with_nothing_written() {
 }
 
 #[test]
+fn a_stale_run_that_passes_a_limit_is_run_again() {
+    let cluster = cluster(1, 32 << 20);
+    let client = patient_client(cluster.url());
+    let [a, b] = ["a", "b"].map(|name| client.open_tree(name).unwrap());
+    let large = vec![1; MAX_VALUE_BYTES * 2 / 3];
+    for (key, guarded) in [("in the same tree", &a), ("in another", &b)] {
+        let is_first = client.transact(|tx| {
+            let is_first = tx.get(&a, key)?.is_none();
+            if is_first {
+                a.put(key, "theirs")?;
+                guarded.put(key, &large)?;
+                tx.put(guarded, key, vec![2; large.len()])?;
+                tx.put(&a, "other", "mine")?;
+            }
+            Ok::<_, Error>(is_first)
+        });
+        assert!(!is_first.unwrap(), "{key}");
+    }
+}
+
+#[test]
 fn a_client_that_closes_leaves_no_decision_and_no_block() {
     let cluster = cluster(1, 16 << 20);
     let transfers = |count| {
@@ -175,7 +196,24 @@ fn a_client_that_closes_leaves_no_decision_and_no_block() {
         (0..count).for_each(|_| bank.transfer(&mut rng).unwrap());
     };
     transfers(scaled(2000).max(50));
-    let client = patient_client(cluster.url());
+    assert_nothing_is_left(cluster.url());
+}
+
+#[test]
+fn a_transaction_with_values_of_many_sizes_is_cleared_up_after() {
+    let cluster = cluster(1, 64 << 20);
+    for byte in [1, 2] {
+        let client = patient_client(cluster.url());
+        let tree = client.open_tree("t").unwrap();
+        let value = |key: u8| vec![byte; (200.0 * 1.2_f64.powi(key.into())) as usize];
+        client.transact(|tx| (0..32).try_for_each(|key| tx.put(&tree, [key], value(key)))).unwrap();
+    }
+    assert_nothing_is_left(cluster.url());
+}
+
+#[track_caller]
+fn assert_nothing_is_left(url: &str) {
+    let client = patient_client(url);
     let before = client.counters().bytes_written;
     assert_eq!(client.gc().unwrap().blocks_freed, 0);
     assert_eq!(client.counters().bytes_written, before, "gc had a transaction to finish");

@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use farleaf_common::probe::{Rule, follows};
+use farleaf_fabric::fork::Bound;
 use farleaf_fabric::sync::Mutex;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 
-use super::detached::Detached;
+use super::detached::{Detached, unless_forked};
 use super::edits::expiry_in;
 use super::{AsyncClient, AsyncTree, Client, Tree, block_on};
 use crate::cluster::op::{Op, pause};
@@ -29,10 +32,12 @@ pub struct Transaction(AsyncTransaction);
 
 /// As [`Transaction`], for [`AsyncClient::transact`]. Its gets may run side by side.
 #[derive(Clone)]
-pub struct AsyncTransaction {
+pub struct AsyncTransaction(Arc<Bound<Run>>);
+
+struct Run {
     ledger: Arc<Ledger>,
     /// Taken when the closure returns.
-    footprint: Arc<Mutex<Option<Footprint>>>,
+    footprint: Mutex<Option<Footprint>>,
 }
 
 impl Transaction {
@@ -142,14 +147,18 @@ impl AsyncTransaction {
         self.with(|footprint| footprint.note(index, key, |touch| touch.written = Some(new)))
     }
 
+    fn run(&self) -> Result<&Run> {
+        self.0.get().ok_or(Error::Forked)
+    }
+
     fn with<T>(&self, change: impl FnOnce(&mut Footprint) -> Result<T>) -> Result<T> {
         let is_over =
             || Error::invalid("a transaction cannot be used after its closure has returned");
-        change(self.footprint.lock().as_mut().ok_or_else(is_over)?)
+        change(self.run()?.footprint.lock().as_mut().ok_or_else(is_over)?)
     }
 
     fn own<'a>(&self, index: &'a Arc<Index>) -> Result<&'a Arc<Index>> {
-        if Arc::ptr_eq(&index.cluster, &self.ledger.cluster) {
+        if Arc::ptr_eq(&index.cluster, &self.run()?.ledger.cluster) {
             return Ok(index);
         }
         Err(Error::invalid("a transaction can use only trees that its own client opened"))
@@ -158,24 +167,24 @@ impl AsyncTransaction {
 
 /// What lasts from one run of a closure to the next.
 struct Runs {
-    ledger: Arc<Ledger>,
+    ledger: Bound<Arc<Ledger>>,
     op: Op,
     birth: Birth,
     count: u32,
+    has_reaped: bool,
 }
 
 impl Runs {
     async fn new(client: &AsyncClient) -> Result<Self> {
         let ledger = client.0.catalog().await?.ledger.clone();
         let (op, clock) = (Op::new(&ledger.cluster), ledger.cluster.host.wall_clock());
-        Ok(Self { ledger, op, birth: Birth(clock.as_micros() as u64), count: 0 })
+        let (ledger, birth) = (Bound::new(ledger), Birth(clock.as_micros() as u64));
+        Ok(Self { ledger, op, birth, count: 0, has_reaped: false })
     }
 
     fn begin(&self) -> AsyncTransaction {
-        AsyncTransaction {
-            ledger: self.ledger.clone(),
-            footprint: Arc::new(Mutex::new(Some(Footprint::default()))),
-        }
+        let (ledger, footprint) = (self.ledger.peek().clone(), Some(Footprint::default()).into());
+        AsyncTransaction(Arc::new(Bound::new(Run { ledger, footprint })))
     }
 
     /// Commits a run, or only its reads unless it `succeeded`. Says whether that ends the transaction.
@@ -183,19 +192,31 @@ impl Runs {
         if !succeeded && !follows(Rule::ErrorCommitsItsReads) {
             return Ok(true);
         }
-        let (cluster, birth) = (&self.ledger.cluster, self.birth);
-        let footprint = run.footprint.lock().take().unwrap_or_default();
+        let Run { ledger, footprint } = run.run()?;
+        let (cluster, birth) = (&ledger.cluster, self.birth);
+        let footprint = footprint.lock().take().unwrap_or_default();
         let footprint = if succeeded { footprint } else { footprint.reads_only() };
+        let to_reap = if self.has_reaped { Vec::new() } else { footprint.expiring_trees() };
+        // A child that inherits this future must not drop them.
+        let to_reap = Bound::new(to_reap);
         let commit = |ledger, cancel| footprint.commit(ledger, birth, cancel);
-        if Detached::on(cluster, &self.ledger, commit).await? {
-            return Ok(true);
+        match Detached::on(cluster, ledger, commit).await {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            Err(Error::PoolFull { .. }) if !to_reap.peek().is_empty() => {
+                self.has_reaped = true;
+                let reap = async |tree: Arc<Index>| tree.reap_for_room().await;
+                let reaping = join_all(Vec::from_iter(to_reap.peek().iter().cloned().map(reap)));
+                return Detached::new(cluster, reaping.map(|_| Ok(false))).await;
+            }
+            Err(error) => return Err(error),
         }
         self.count += 1;
         if self.count == MAX_TRANSACTION_RUNS || self.op.is_late(cluster) {
             return Err(Error::Conflict { runs: self.count });
         }
-        pause(cluster, LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.count.min(16)))).await;
-        Ok(false)
+        let longest = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << self.count.min(16)));
+        unless_forked(pause(cluster, longest).map(|()| Ok(false))).await
     }
 }
 

@@ -77,7 +77,14 @@ impl Index {
             Some(old) if old.expiry != expiry => Revision::to(Some(Held { expiry, ..old.clone() })),
             _ => Revision::Keep,
         };
-        let old = self.modify_one(op, key, (Need::Values, Writer::Plain), choose).await?;
+        let how = (Need::Values, Writer::Plain);
+        let old = match self.modify_one(op, key, how, choose).await {
+            Err(Error::PoolFull { .. }) if expiry.is_some() => {
+                self.reap_for_room().await;
+                self.modify_one(op, key, how, choose).await?
+            }
+            old => old?,
+        };
         let new = old.map(|old| Held { expiry, ..old });
         self.pay_for(new.iter()).await;
         Ok(new.is_some())

@@ -19,7 +19,7 @@ const WRITES_PER_ROUND: u64 = 64;
 const BYTES_PER_ROUND: u64 = 256 << 10;
 const LEAVES_PER_ROUND: usize = 8;
 /// The rounds that a write makes before it calls the pool full.
-pub(super) const ROUNDS_WHEN_FULL: usize = 32;
+const ROUNDS_WHEN_FULL: usize = 32;
 
 impl Index {
     /// Draws whether the write of an expiring value of `len` bytes brings on a round. No count is
@@ -37,6 +37,11 @@ impl Index {
         let due =
             written.filter(|held| held.expiry.is_some() && self.is_reaping_due(held.value.len()));
         self.reap(due.count())
+    }
+
+    /// Looks for room for an expiring write that has found the pool full.
+    pub async fn reap_for_room(&self) {
+        self.reap(ROUNDS_WHEN_FULL).await;
     }
 
     pub(super) async fn reap(&self, rounds: usize) {

@@ -124,7 +124,10 @@ impl Index {
             let run = &keys[first..keys.len().min(first + most)];
             let decide = |at: usize, stored: Option<&Stored>| decide(first + at, stored);
             match self.try_revise(&op, run, need, &decide, &mut sequels).await {
-                Ok(more) => found.extend(more.into_iter().map(Ok)),
+                Ok(more) => {
+                    found.extend(more.into_iter().map(Ok));
+                    op = op.again();
+                }
                 Err(fault) => {
                     if matches!(fault, Fault::Stock(..)) && op.has_struggled() {
                         most = run.len().div_ceil(2);

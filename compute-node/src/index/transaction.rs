@@ -139,6 +139,13 @@ impl Footprint {
         self
     }
 
+    /// The trees to which it writes a value that expires.
+    pub fn expiring_trees(&self) -> Vec<Arc<Index>> {
+        let expires = |touch: &Touch| touch.written.iter().flatten().any(|it| it.expiry.is_some());
+        let trees = self.trees.iter().filter(|(_, touches)| touches.values().any(expires));
+        trees.map(|(tree, _)| tree.clone()).collect()
+    }
+
     fn touches(&self) -> impl Iterator<Item = (&Arc<Index>, &Bytes, &Touch)> {
         let each = self.trees.iter();
         each.flat_map(|(tree, touches)| touches.iter().map(move |(key, touch)| (tree, key, touch)))
@@ -154,18 +161,22 @@ impl Footprint {
         let claim = (lease.ticket, birth);
         let placing =
             self.trees.iter().map(|(tree, touches)| tree.place_intents(&op, touches, claim));
-        let placed =
-            join_all(Vec::from_iter(placing)).await.into_iter().collect::<Result<Vec<_>>>();
+        let placed = join_all(Vec::from_iter(placing)).await;
+        // What a stale run did may be the cause of another tree's error.
+        let placed = match placed.iter().any(|placed| matches!(placed, Ok(false))) {
+            true => Ok(false),
+            false => placed.into_iter().try_for_each(|placed| placed.map(drop)).map(|()| true),
+        };
         // A commit that is dropped from here on has claimed its keys, so later writes come after it.
         let placed = placed.and_then(|placed| op.check_wanted(cluster).map(|()| placed));
         let committed = match placed {
-            Ok(placed) if !placed.contains(&false) => {
+            Ok(true) => {
                 mark(Mark::IntentsPlaced);
                 decide(&ledger, lease.ticket).await
             }
             // An intent that may or may not be there is no reason not to try again.
             Err(error) if error.is_outcome_unknown() => Ok(false),
-            other => other.map(|_| false),
+            other => other,
         };
         match committed {
             Ok(true) => {
@@ -265,16 +276,17 @@ impl Index {
         };
         let found =
             self.modify(op, &keys, (Need::Values, Writer::Transaction(claim.1)), &choose).await;
-        let mut all_agree = true;
+        let found = found.into_iter().collect::<Result<Vec<_>>>()?;
+        if !touches.iter().zip(&found).all(|(touch, found)| touch.agrees_with(found.as_ref())) {
+            return Ok(false);
+        }
         for (touch, found) in touches.iter().zip(found) {
-            let found = found?;
-            all_agree &= touch.agrees_with(found.as_ref());
             if touch.bytes() + found.as_ref().map_or(0, |it| it.value.len()) > MAX_STORED_BYTES / 2
             {
                 touch.intent(claim, found.as_ref())?;
             }
         }
-        Ok(all_agree)
+        Ok(true)
     }
 
     /// Resolves every intent in the tree that has one of these `verdicts`.

@@ -9,7 +9,6 @@ use farleaf_macros::also_now;
 use super::Index;
 use super::hints::Unhinted;
 use super::locked::LockedLeaf;
-use super::reap::ROUNDS_WHEN_FULL;
 use crate::cluster::close::Busy;
 use crate::cluster::op::{Attempt, Effort, Fault, Op};
 use crate::cluster::port::{Now, Port, Ready};
@@ -174,21 +173,25 @@ impl Index {
                 let write = (route, key.in_leaf_of(shape), change);
                 self.try_write(self.port(), shape, op, write, &mut sequels).await
             };
-            match attempt.await {
+            let recovered = match attempt.await {
                 Ok(outcome) => break outcome,
                 Err(Fault::Unsettled) => {
-                    break Box::pin(self.write_settled(op, key.bytes, change)).await?;
+                    match Box::pin(self.write_settled(op, key.bytes, change)).await {
+                        Ok(outcome) => break outcome,
+                        Err(error) => Err(error),
+                    }
                 }
                 Err(fault) => {
                     stale = route.take_if(|_| matches!(fault, Fault::Again)).or(stale);
-                    match op.recover(&self.cluster, fault).await {
-                        Err(Error::PoolFull { .. }) if std::mem::take(&mut may_reap) => {
-                            Box::pin(self.reap(ROUNDS_WHEN_FULL)).await;
-                            *op = op.again();
-                        }
-                        recovered => recovered?,
-                    }
+                    op.recover(&self.cluster, fault).await
                 }
+            };
+            match recovered {
+                Err(Error::PoolFull { .. }) if std::mem::take(&mut may_reap) => {
+                    Box::pin(self.reap_for_room()).await;
+                    *op = op.again();
+                }
+                recovered => recovered?,
             }
         };
         self.count_lookup(misses == 0);
