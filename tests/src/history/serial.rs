@@ -292,6 +292,13 @@ mod tests {
     }
 
     #[test]
+    fn a_wrong_order_is_given_up_before_unknown_outcomes_are_tried_on_it() {
+        let mut events = vec![event(0..=2, &[], &[(0, 1)]), event(1..=3, &[], &[(0, 2)])];
+        events.extend(many_unknown_outcomes_and(Exactly(1)));
+        assert_eq!(check(&events), Ok(()));
+    }
+
+    #[test]
     fn a_stale_read_is_caught_before_unknown_outcomes_are_tried() {
         let mut events = vec![event(0..=1, &[], &[(0, 1)]), event(2..=3, &[], &[(0, 2)])];
         events.extend(many_unknown_outcomes_and(Exactly(1)));
