@@ -286,6 +286,8 @@ listed! {
         LeafMerged,
         /// Two inner nodes merged.
         InnerMerged,
+        /// One call merged several stretches of leaves side by side.
+        MergedInLanes,
         /// A node that straddled two parents was split where they meet.
         StraddlerCut,
         /// A transaction had an intent on each of its keys.

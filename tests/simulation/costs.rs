@@ -229,15 +229,20 @@ fn sixty_four_tasks_that_increment_one_key_share_their_round_trips() {
 #[test]
 fn deleting_a_range_takes_round_trips_by_the_leaf_and_not_by_the_key() {
     simulate(NEARER, 2, async |cluster| {
-        let (_client, tree) = open(&cluster).await;
+        let (client, tree) = open(&cluster).await;
         tree.put_many(&Vec::from_iter((0..52_000_u64).map(|n| (n.to_be_bytes(), [0; 8]))))
             .await
             .unwrap();
+        let before = client.counters().round_trips;
         let waits = waits_of(&cluster, async { tree.delete_prefix("").await.unwrap() }).await;
+        let in_all = client.counters().round_trips - before;
         let report = tree.check().await.unwrap();
-        println!("1000 leaves: {waits} round trips, and {} leaves are left", report.leaves);
-        // Nearly all of them merge the emptied leaves, which takes 4 to 8 each as the seed varies.
-        assert!(waits < 8500 && report.keys == 0 && report.leaves <= 4);
+        println!(
+            "1000 leaves: {waits} round trips in turn, {in_all} in all, and {} leaves are left",
+            report.leaves
+        );
+        // Nearly all of them merge the emptied leaves, which takes 14 each if nothing gets in the way.
+        assert!(waits < 3300 && in_all < 17_000 && report.keys == 0 && report.leaves <= 4);
     });
 }
 

@@ -189,6 +189,21 @@ impl Witnessed<'_> {
         result.map(drop)
     }
 
+    /// Deletes distinct keys. If it stops part-way, nobody knows which of them have gone.
+    pub async fn delete_many(self, keys: &[&[u8]]) -> Result<(), Error> {
+        let begin = |key| self.journal.begin(self.client, key, Found::Anything, Left::Nothing);
+        let begun = Vec::from_iter(keys.iter().copied().map(begin));
+        match self.tree.delete_many(keys).await {
+            Ok(_) => begun.into_iter().for_each(Pending::applied),
+            Err(Error::PartlyDeleted { cause, .. }) => return Err(*cause),
+            Err(error) => {
+                begun.into_iter().for_each(|pending| pending.failed(&error));
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
     pub async fn swap(
         self,
         key: &[u8],

@@ -79,6 +79,8 @@ pub enum Action {
     Swap,
     GetMany,
     PutMany,
+    /// Puts or deletes a long stretch of adjacent keys in one call.
+    WriteStretch,
     Scan,
     /// Counts or checks the main tree.
     Survey,
@@ -176,7 +178,8 @@ impl Scenario {
         match theme {
             0..4 => scenario.crowd_one_leaf(rng),
             4 => scenario.share_reads(rng),
-            5..8 => scenario.race_merges(rng),
+            5 | 6 => scenario.race_merges(rng),
+            7 => scenario.clear_stretches(rng),
             8 if with_faults => scenario.leave_merges_behind(rng),
             9 | 10 => scenario.churn_nodes(rng),
             11 | 12 => scenario.hammer_one_key(rng),
@@ -365,6 +368,15 @@ impl Scenario {
         (self.spread, self.contrary_percent) = (pick(rng, &[2, self.key_count]), 0);
         self.weights = vec![(Action::Write, 100), (Action::Get, 15)];
         self.triggers = [Mark::FrozenSeen, Mark::LeafMerged, Mark::BuriedByHelper];
+    }
+
+    /// Calls that each empty many leaves and merge them side by side, among other clients' writes.
+    fn clear_stretches(&mut self, rng: &mut Rng) {
+        self.race_merges(rng);
+        (self.clients, self.tasks_per_client) = pick(rng, &[(1, 1), (2, 1), (2, 2), (3, 1)]);
+        (self.key_count, self.actions, self.phase_actions) = (pick(rng, &[50, 90]), 80, 20);
+        self.weights.push((Action::WriteStretch, 20));
+        self.triggers[2] = Mark::MergedInLanes;
     }
 
     /// Merges that are cut short and then left alone, until their left node has split again.

@@ -142,6 +142,14 @@ impl Worker {
                 let entries: Vec<_> = keys.map(|key| (key, run.fresh_value(rng))).collect();
                 run.judge(Call::Allocates, tree.put_many(&entries).await);
             }
+            Action::WriteStretch if inserting => {
+                let keys = focus.stretch(rng).into_iter();
+                let entries: Vec<_> = keys.map(|key| (key, run.fresh_value(rng))).collect();
+                run.judge(Call::Allocates, tree.put_many(&entries).await);
+            }
+            Action::WriteStretch => {
+                run.judge(Call::Removes, tree.delete_many(&focus.stretch(rng)).await);
+            }
             Action::Scan => drop(run.judge(Call::Reads, tree.scan(focus.scan(rng)).await)),
             Action::Survey if rng.bool() => {
                 let count = run.judge(Call::Reads, handle.count().await).unwrap_or(0);
@@ -198,6 +206,13 @@ impl<'a> Focus<'a> {
             keys.sort_unstable();
         }
         keys
+    }
+
+    /// Adjacent keys, at least half of all that there are.
+    fn stretch(&self, rng: &mut Rng) -> Vec<&'a [u8]> {
+        let all = &self.run.keys;
+        let [front, back] = [(); 2].map(|()| rng.usize(..=all.len() / 4));
+        all[front..all.len() - back].iter().map(|key| &**key).collect()
     }
 
     fn is_inserting(&self, rng: &mut Rng) -> bool {

@@ -154,7 +154,8 @@ fn wide_deletes_take_just_their_keys_read_no_value_and_give_the_leaves_back() {
         client.bulk_load("t", TreeOptions::new(), (0..9000).map(|n| (key(n), [1; 2000]))).unwrap();
     let before = client.counters().bytes_read;
     assert_eq!(tree.delete_prefix("b/").unwrap(), 3000);
-    assert!(client.counters().bytes_read - before < 3000 * 1000);
+    let read = client.counters().bytes_read - before;
+    assert!(read < 3000 * 1000, "{read}");
     assert_eq!(tree.delete_range(key(10).as_bytes()..=key(8989).as_bytes()).unwrap(), 5980);
     assert_eq!(tree.delete_many(&[key(0), key(0), key(5000), key(8999)]).unwrap(), 2);
     assert!(tree.iter().keys().map(Result::unwrap).eq((1..10).chain(8990..8999).map(key)));

@@ -3,14 +3,12 @@
 //! Holding both locks, the merger freezes R, commits L with R's contents, and buries R. The second
 //! step is the merge. Whoever meets a frozen R tells from L's link whether it happened.
 
-use farleaf_common::ids::FarAddr;
 use farleaf_common::probe::{Mark, Rule, follows, mark};
 
+use super::Index;
 use super::read::{Node, Seen, Target};
-use super::{Index, shrug};
-use crate::Bytes;
 use crate::cluster::close::Busy;
-use crate::cluster::op::{Attempt, Effort, Fault, Op, retry};
+use crate::cluster::op::{Attempt, Effort, Fault, Op};
 use crate::cluster::port::Queued;
 use crate::format::entry::Entry;
 use crate::format::inner::{Draft, Inner};
@@ -19,101 +17,12 @@ use crate::format::lay_out::{self, Frame};
 use crate::format::node::{self, DEAD, STATE_AT};
 use crate::lock::{Guard, Then};
 
-/// The most nodes that one delete looks at merging.
-const MAX_SHRINK_STEPS: usize = 64;
-
 type Locked<'a> = (Guard<Queued<'a>>, Seen);
 
-/// A node that may be worth merging: the one of `level` at `key`, or just before it.
-struct Suspect {
-    level: u8,
-    key: Bytes,
-    before: bool,
-}
-
 impl Index {
-    /// Merges the `leaf` that held `key` if it is sparse. If another task is seeing to that, it is
-    /// asked to look once more instead: together they would only get in each other's way.
-    pub(super) async fn shrink(&self, op: &Op, leaf: FarAddr, key: Bytes) {
-        if *self.shrinking.lock().entry(leaf).and_modify(|again| *again = true).or_default() {
-            return;
-        }
-        loop {
-            self.shrink_from(op, key.clone()).await;
-            let mut shrinking = self.shrinking.lock();
-            if shrinking.insert(leaf, false) != Some(true) || op.is_late(&self.cluster) {
-                shrinking.remove(&leaf);
-                return;
-            }
-        }
-    }
-
-    /// Merges the leaf at `key` if it is sparse, and then whatever that leaves sparse.
-    async fn shrink_from(&self, op: &Op, key: Bytes) {
-        let mut suspects = vec![Suspect { level: 0, key, before: false }];
-        for _ in 0..MAX_SHRINK_STEPS {
-            let Some(suspect) = suspects.pop().filter(|_| !self.cluster.is_closing()) else {
-                return;
-            };
-            let mut op = op.aside(op.effort);
-            let merged = retry!(&self.cluster, op, self.merge_if_sparse(&op, &suspect).await);
-            let Some(merged) = shrug(merged) else { return };
-            let Some(seam) = merged else { continue };
-            let mut suspect_also =
-                |level, before| suspects.push(Suspect { level, key: seam.clone(), before });
-            suspect_also(suspect.level + 1, false);
-            suspect_also(suspect.level, false);
-            // Only children of one parent merge, and the two at the seam have just got one.
-            if let Some(below) = suspect.level.checked_sub(1) {
-                suspect_also(below, false);
-                suspect_also(below, true);
-            }
-        }
-    }
-
-    /// Returns the separator that a merge did away with.
-    async fn merge_if_sparse(&self, op: &Op, suspect: &Suspect) -> Attempt<Option<Bytes>> {
-        let Suspect { level, ref key, before } = *suspect;
-        if !self.is_below_root(level) {
-            return Ok(None);
-        }
-        let seek = if before { Seek::Before(key) } else { Seek::At(key) };
-        let node = self.find(op, seek, level).await?;
-        if !self.is_sparse(&node) {
-            return Ok(None);
-        }
-        let parent = self.find_parent(op, Seek::At(&node.range.low), level).await?;
-        let before = Some(Seek::Before(&node.range.low));
-        for seek in [before, node.range.high.as_deref().map(Seek::At)].into_iter().flatten() {
-            let sibling = parent.inner().hint_for(seek).filter(|_| parent.range.contains(seek));
-            let Some((at, range)) = sibling else { continue };
-            let Seen::Live(sibling) = self.read(op, Target::likely(at, level, &range)).await?
-            else {
-                continue;
-            };
-            let is_left = sibling.range.low < node.range.low;
-            let (left, right) = if is_left { (&sibling, &node) } else { (&node, &sibling) };
-            if self.merged_image(left, right).is_some()
-                && self.merge(op, &parent, left, right).await?
-            {
-                return Ok(Some(right.range.low.clone()));
-            }
-        }
-        Ok(None)
-    }
-
-    fn is_sparse(&self, node: &Node) -> bool {
-        if node.level == 0 {
-            self.leaf_of(node).load() <= 0.25
-        } else {
-            let hints = node.hints();
-            hints.len() <= 1 || node.draft(&hints).fits_in(&self.shape, 1)
-        }
-    }
-
     /// The left node with the right one's contents, if they are neighbours and worth merging: if
     /// the result is at most three quarters full, or one of them holds next to nothing.
-    fn merged_image(&self, left: &Node, right: &Node) -> Option<Vec<u8>> {
+    pub(super) fn merged_image(&self, left: &Node, right: &Node) -> Option<Vec<u8>> {
         if left.link() != Some(right.at) {
             return None;
         }
@@ -160,7 +69,13 @@ impl Index {
     }
 
     /// Merges two nodes, if under their locks that is still worth doing.
-    async fn merge(&self, op: &Op, parent: &Node, left: &Node, right: &Node) -> Attempt<bool> {
+    pub(super) async fn merge(
+        &self,
+        op: &Op,
+        parent: &Node,
+        left: &Node,
+        right: &Node,
+    ) -> Attempt<bool> {
         let [left, right] =
             [left, right].map(|node| Target::likely(node.at, node.level, &node.range));
         let ((mut left_guard, left), (mut right_guard, right)) =

@@ -35,6 +35,7 @@ pub(crate) mod salvage;
 pub(crate) mod scan;
 mod scan_values;
 pub(crate) mod settle;
+mod shrink;
 mod split;
 pub(crate) mod transaction;
 pub(crate) mod walk;

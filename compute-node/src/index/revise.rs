@@ -22,9 +22,6 @@ use crate::format::shape::Key;
 use crate::lock::{Guard, Then};
 use crate::{Bytes, Result};
 
-/// How many leaves' merges go side by side.
-const MERGE_LANES: usize = 16;
-
 /// An entry's value as it is stored.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Stored {
@@ -93,20 +90,9 @@ impl Index {
             }
         }
         if !sequels.is_empty() {
-            Box::pin(self.follow_up_in_lanes(Sequel::together(sequels))).await;
+            Box::pin(self.follow_up(Sequel::together(sequels))).await;
         }
         found
-    }
-
-    /// Neighbours would get in each other's way, so each lane takes a stretch of the leaves.
-    async fn follow_up_in_lanes(&self, mut sequels: Vec<Sequel>) {
-        let (mut rest, mut lanes) = (sequels.split_off(1), Vec::new());
-        self.follow_up(sequels).await;
-        let stretch = rest.len().div_ceil(MERGE_LANES).max(4);
-        while !rest.is_empty() {
-            lanes.push(self.follow_up(rest.split_off(rest.len().saturating_sub(stretch))));
-        }
-        join_all(lanes).await;
     }
 
     /// Revises the `keys` from `start` on, which are thought to share a leaf.
@@ -174,7 +160,7 @@ impl Index {
                 planned.iter().for_each(|(at, bytes)| writes.push(guard.offset(*at), bytes));
             });
             sent.await.map_err(|failure| failure.of_commit())?;
-            sequels.extend(is_sparse.then(|| Sequel::Shrink(node.at.addr, run[0].into())));
+            sequels.extend(is_sparse.then(|| Sequel::shrink(node.at.addr, run[0])));
         } else {
             sequels.extend(Box::pin(self.lay_out_revised(op, &mut guard, &node, &cases)).await?);
         }

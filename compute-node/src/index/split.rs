@@ -121,7 +121,7 @@ impl Index {
             1 => Mark::LeafSplit,
             _ => Mark::LeafSplitManyWays,
         });
-        let shrink = leaves_stub.then(|| Sequel::Shrink(node.at.addr, node.range.low.clone()));
+        let shrink = leaves_stub.then(|| Sequel::shrink(node.at.addr, &node.range.low));
         Ok([Sequel::AddHints(new)].into_iter().chain(shrink).collect())
     }
 

@@ -9,6 +9,7 @@ use farleaf_macros::also_now;
 use super::Index;
 use super::hints::Unhinted;
 use super::locked::LockedLeaf;
+use super::shrink::Thinned;
 use crate::cluster::close::Busy;
 use crate::cluster::op::{Attempt, Effort, Fault, Op};
 use crate::cluster::port::{Now, Port, Ready};
@@ -63,7 +64,7 @@ pub(crate) enum Outcome {
 /// What is left for [`Index::follow_up`] once the lock is released. It never changes the outcome.
 pub(crate) enum Sequel {
     AddHints(Vec<Unhinted>),
-    Shrink(FarAddr, Bytes),
+    Shrink(Vec<Thinned>),
     /// A damaged record of this key has been replaced, and other leaves may still name it.
     Forget(RecordRef, Bytes),
     /// It is this writer's turn to remove some expired entries.
@@ -71,16 +72,21 @@ pub(crate) enum Sequel {
 }
 
 impl Sequel {
-    /// The same sequels, with all the hints, which are in key order, added first and in one go.
+    pub(super) fn shrink(leaf: FarAddr, key: &[u8]) -> Self {
+        Self::Shrink(vec![Thinned { leaf, key: key.into() }])
+    }
+
+    /// The same sequels, which are in key order: all the hints in one go, and then all the merges.
     pub fn together(sequels: Vec<Self>) -> Vec<Self> {
-        let (mut hints, mut others) = (Vec::new(), Vec::new());
+        let (mut hints, mut leaves, mut others) = (Vec::new(), Vec::new(), Vec::new());
         for sequel in sequels {
             match sequel {
                 Self::AddHints(more) => hints.extend(more),
+                Self::Shrink(more) => leaves.extend(more),
                 other => others.push(other),
             }
         }
-        [Self::AddHints(hints)].into_iter().chain(others).collect()
+        [Self::AddHints(hints), Self::Shrink(leaves)].into_iter().chain(others).collect()
     }
 }
 
@@ -358,7 +364,7 @@ impl Index {
             |editor| editor.remove(place, key.fingerprint, key.bytes),
         )
         .await?;
-        sequels.extend(is_sparse.then(|| Sequel::Shrink(leaf.guard.addr, key.bytes.into())));
+        sequels.extend(is_sparse.then(|| Sequel::shrink(leaf.guard.addr, key.bytes)));
         Ok(())
     }
 
@@ -368,7 +374,7 @@ impl Index {
             let op = Op::new(&self.cluster).aside(Effort::Best);
             match sequel {
                 Sequel::AddHints(new) => self.add_hints(&op, 0, new).await,
-                Sequel::Shrink(leaf, key) => Box::pin(self.shrink(&op, leaf, key)).await,
+                Sequel::Shrink(leaves) => self.shrink(&leaves).await,
                 Sequel::Forget(record, key) => Box::pin(self.forget(record, key)).await,
                 Sequel::Reap => self.reap(1).await,
             }
