@@ -299,7 +299,9 @@ impl Op {
         if !may_pass || self.effort <= Effort::Best || self.time_left(cluster) <= 2 * pause {
             return Err(error);
         }
-        self.while_wanted(cluster, cluster.host.sleep(pause)).await
+        self.while_wanted(cluster, cluster.host.sleep(pause)).await?;
+        // A try that has no time would only hide the cause behind its own lateness.
+        if self.is_late(cluster) { Err(error) } else { Ok(()) }
     }
 }
 

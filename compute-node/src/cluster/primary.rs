@@ -210,6 +210,8 @@ impl Cluster {
             (Search::new(self, region), self.host.sleep(self.tuning.timeout));
         let (mut attempt, mut failure) = (None, None);
         loop {
+            let hindrance = failure.clone().unwrap_or_else(|| search.no_primary());
+            *region.hindrance.lock() = Some(hindrance.clone());
             let attempted = async {
                 match &mut attempt {
                     Some((_, attempt)) => IntoFuture::into_future(attempt).await,
@@ -224,7 +226,7 @@ impl Cluster {
                     Either::Right(_) => None,
                 };
             match event {
-                None => return Err(failure.unwrap_or_else(|| search.no_primary())),
+                None => return Err(hindrance),
                 Some(Either::Left(Err(error @ Error::Unavailable { .. })))
                     if !self.is_closing() =>
                 {

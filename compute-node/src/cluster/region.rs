@@ -55,6 +55,8 @@ pub(crate) struct Region {
     /// Whether the last attempt to connect failed.
     pub is_down: AtomicBool,
     pub frees: Frees,
+    /// What holds up the search for its primary, for callers that run out of time before that does.
+    pub(super) hindrance: Mutex<Option<Error>>,
     free_bytes: AtomicU64,
     fate: OnceLock<Fate>,
     /// When its server was last found to have another pool.
@@ -73,6 +75,7 @@ impl Region {
             copies: Mutex::default(),
             is_down: AtomicBool::new(false),
             frees: Frees::default(),
+            hindrance: Mutex::default(),
             free_bytes: AtomicU64::new(u64::MAX),
             fate: OnceLock::new(),
             found_lost: Mutex::default(),
@@ -193,7 +196,8 @@ impl Cluster {
         }
         let opened = op.within(self, self.open_once(region)).await?;
         opened.unwrap_or_else(|| {
-            Err(unavailable(region.node, format!("{} did not answer in time", region.address())))
+            let silent = format!("{} did not answer in time", region.address());
+            Err(region.hindrance.lock().clone().unwrap_or_else(|| unavailable(region.node, silent)))
         })
     }
 
@@ -209,6 +213,7 @@ impl Cluster {
             this.is_down.store(opened.is_err(), Relaxed);
             *this.found_lost.lock() =
                 matches!(opened, Err(Error::DataLost { .. })).then(|| cluster.host.now());
+            *this.hindrance.lock() = None;
             *this.opening.lock() = None;
             opened
         });
