@@ -46,7 +46,7 @@ pub fn main(arguments: Vec<OsString>) -> ExitCode {
         .log_internal_errors(false)
         .init();
 
-    if let Err(error) = interrupt::watch() {
+    if let Err(error) = farleaf_fabric::os::with_signals_held(interrupt::watch) {
         terminal::say(format!("note: cannot catch signals, so one may leak blocks: {error}"));
     }
     let outcome = commands::run(cli);

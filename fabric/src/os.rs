@@ -29,6 +29,23 @@ pub fn addresses() -> Vec<Address> {
     if_addrs::get_if_addrs().unwrap_or_default().into_iter().map(address).collect()
 }
 
+/// Holds back this thread's signals during `work`, so that none meets a half-installed handler.
+/// Threads that `work` starts hold theirs back for good.
+#[allow(unsafe_code)]
+pub fn with_signals_held<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeros is a valid `sigset_t`, and the calls only use these two.
+    let before = unsafe {
+        let [mut all, mut before]: [libc::sigset_t; 2] = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
+        before
+    };
+    let result = work();
+    // SAFETY: the set is the one that the call above gave.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
+    result
+}
+
 /// Whether this process ignores `signal`, as it does SIGHUP under `nohup`.
 #[allow(unsafe_code)]
 pub fn is_ignored(signal: i32) -> bool {
