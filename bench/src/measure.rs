@@ -222,7 +222,8 @@ impl Crew {
         count: &Count,
     ) -> Result<(), String> {
         let (mut until_sample, mut until_yield) = (1, STEPS_PER_TURN);
-        while !progress.stop.load(Relaxed) {
+        // A thread that starts late still takes a step, so no run is empty.
+        loop {
             until_sample -= 1;
             let start = (until_sample == 0).then(Instant::now);
             let step = task.step().await;
@@ -262,6 +263,9 @@ impl Crew {
                     until_yield = STEPS_PER_TURN;
                     yield_now().await;
                 }
+            }
+            if progress.stop.load(Relaxed) {
+                break;
             }
         }
         Ok(())
