@@ -32,7 +32,7 @@ void test_threads(farleaf_client *, farleaf_tree *tree) {
 void test_fork(farleaf_client *client, farleaf_tree *tree) {
     OK(farleaf_put(tree, T("parent"), T("1")));
     // The sanitizer's allocator is not safe to fork while the library's threads are in it.
-    usleep(100000);
+    usleep(300000);
     pid_t child = fork();
     if (child == 0) {
         alarm(120);

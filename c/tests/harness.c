@@ -25,7 +25,7 @@ struct server start_server(const char *size, const char *flag, const char *value
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         dup2(ends[1], STDOUT_FILENO);
         execl(server_program, "memory-server", "--listen", "127.0.0.1:0", "--fabric", "shm,tcp",
-              "--size", size, flag, value, (char *)NULL);
+              "--lease", "10m", "--size", size, flag, value, (char *)NULL);
         _exit(127);
     }
     close(ends[1]);

@@ -94,11 +94,15 @@ fn searches_and_counts_match_a_btreemap() -> Result<()> {
 }
 
 /// What `call` gives, and the round trips and the bytes that it takes once the cache is warm.
+/// It is the cheapest of a few tries, since the client also reads the catalog once a second.
 fn cost<T>(client: &Client, call: impl Fn() -> Result<T>) -> (T, u64, u64) {
     call().unwrap();
-    let before = client.counters();
-    let (result, after) = (call().unwrap(), client.counters());
-    (result, after.round_trips - before.round_trips, after.bytes_read - before.bytes_read)
+    let measure = |_| {
+        let before = client.counters();
+        let (result, after) = (call().unwrap(), client.counters());
+        (result, after.round_trips - before.round_trips, after.bytes_read - before.bytes_read)
+    };
+    (0..5).map(measure).min_by_key(|&(_, trips, bytes)| (trips, bytes)).unwrap()
 }
 
 fn numbers(client: &Client, count: u32, value: &[u8]) -> Tree {

@@ -39,6 +39,7 @@ def run_python(program, *arguments):
 class Server:
     def __init__(self, *flags):
         flags = ["--listen", "127.0.0.1:0", "--size", "64MiB", "--fabric", "shm,tcp", *flags]
+        flags += ["--lease", "10m"]
         self.process = subprocess.Popen(
             [COMMANDS / "memory-server", *flags], stdout=subprocess.PIPE, text=True
         )

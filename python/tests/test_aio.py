@@ -80,8 +80,7 @@ async def test_a_task_that_never_waits_still_lets_others_run():
 
 
 @in_loop
-async def test_the_loop_runs_while_calls_wait_and_they_can_be_cancelled(start_server):
-    server = start_server("--lease", "10m")
+async def test_the_loop_runs_while_calls_wait_and_they_can_be_cancelled(server):
     async with farleaf.aio.connect(server.tcp_url, timeout=PATIENCE) as client:
         tree = await client.open_tree("t")
         await tree.put("k", "v")

@@ -101,4 +101,5 @@ def test_views_and_truth_cost_a_scan_and_not_a_get_for_each_key(client):
 
     assert 0 < round_trips(lambda: sum(1 for _ in tree.items())) < 500
     assert 0 < round_trips(lambda: b"w" not in tree.values()) < 500
-    assert 0 < round_trips(lambda: bool(tree)) <= 2
+    # The client also reads the catalog once a second.
+    assert 0 < min(round_trips(lambda: bool(tree)) for _ in range(5)) <= 2

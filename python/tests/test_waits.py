@@ -21,8 +21,7 @@ WAITS = {
 
 
 @pytest.fixture
-def far(start_server):
-    server = start_server("--lease", "10m")
+def far(server):
     with farleaf.connect(server.tcp_url, timeout=PATIENCE) as client:
         tree = client.open_tree("t")
         tree["k"] = "v"

@@ -379,7 +379,12 @@ fn a_salvage_stops_for_a_server_that_is_away_and_goes_on_past_one_that_is_lost()
         .bulk_load("t", TreeOptions::new(), model.iter().step_by(10))
         .unwrap();
     let tree = patient_client(&url).open_tree("t").unwrap();
-    model.iter().for_each(|(key, value)| tree.put(key, value).unwrap());
+    // Writers take what blocks are at hand, so they may be done before node 1 has lent any.
+    eventually("the tree has a part on node 1", || {
+        tree.delete_prefix("1").unwrap();
+        model.iter().for_each(|(key, value)| tree.put(key, value).unwrap());
+        tree.check().unwrap().bytes_by_node.contains_key(&1)
+    });
     drop(tree);
     servers[1].process.kill();
     let args = ["--tree", "t", "--timeout", "1s", "dump", "--salvage", "/dev/null"];

@@ -52,9 +52,9 @@ fn await_use(server: &ServerProcess, writers: u64) {
 #[test]
 fn running_clients_use_a_server_that_another_client_has_named() {
     let children = Workload::children();
-    let first = ServerProcess::start(&["--size", "16MiB"]);
+    let first = ServerProcess::start(&["--size", "16MiB", "--lease", "90s"]);
     let workload = Workload::start(children, &first.url(), 1, false);
-    let servers = [first, ServerProcess::start(&["--id", "1"])];
+    let servers = [first, ServerProcess::start(&["--id", "1", "--lease", "90s"])];
     drop(patient_client(&url_of(&servers)));
     await_use(&servers[1], 1);
     workload.finish(&servers);

@@ -24,10 +24,19 @@ fn two_servers() -> ([ServerProcess; 2], Client, Tree) {
             2
         });
     let client = Client::builder().timeout(timeout).connect(url_of(&servers)).unwrap();
-    let tree = client.open_tree("t").unwrap();
-    tree.put_many(&Vec::from_iter(entries())).unwrap();
-    assert_eq!(Vec::from_iter(tree.check().unwrap().bytes_by_node.into_keys()), [0, 1]);
+    let tree = load_on_both(&client);
     (servers, client, tree)
+}
+
+/// Writers take what blocks are at hand, so a load may be done before node 1 has lent any.
+fn load_on_both(client: &Client) -> Tree {
+    eventually("the tree has nodes on both servers", || {
+        client.drop_tree("t").unwrap();
+        let tree = client.open_tree("t").unwrap();
+        tree.put_many(&Vec::from_iter(entries())).unwrap();
+        tree.check().unwrap().bytes_by_node.into_keys().eq([0, 1])
+    });
+    client.open_tree("t").unwrap()
 }
 
 /// The errors from getting each key. Every get that succeeds is right.
@@ -123,9 +132,7 @@ fn gc_frees_nothing_if_a_server_that_it_left_out_comes_back_during_the_walk() {
     let (_directory, path) = crate::pool_file::pool_path();
     let mut servers =
         [ServerProcess::start(&[]), ServerProcess::start(&["--id", "1", "--pool", &path])];
-    let client = patient_client(&url_of(&servers));
-    client.open_tree("t").unwrap().put_many(&Vec::from_iter(entries())).unwrap();
-    drop(client);
+    load_on_both(&patient_client(&url_of(&servers)));
     leak_a_block(&servers[0]);
     servers[1].terminate();
     let client = patient_client(&servers[0].url());

@@ -92,9 +92,8 @@ fn a_revoked_mapping_no_longer_reaches_the_file() {
     assert_eq!(server.cas(64, 0, 0), Ok(1));
 }
 
-#[test]
-#[cfg_attr(miri, ignore = "maps a file")]
-fn a_second_mapping_gets_the_pages_that_the_first_reports() {
+/// The pages that a first mapping reports, and whether a second one gets them.
+fn pages_of_a_second_mapping() -> (Pages, bool) {
     let (server, file) = Memory::shared(4 * HUGE_PAGE_BYTES).unwrap();
     let client = Memory::map(&file, server.len()).unwrap();
     server.back(0, 2 * HUGE_PAGE_BYTES).unwrap();
@@ -107,11 +106,20 @@ fn a_second_mapping_gets_the_pages_that_the_first_reports() {
         let line = ours.lines().find_map(|line| line.strip_prefix(name)).unwrap();
         line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
     };
-    match server.pages() {
-        Pages::Huge(page) => assert_eq!(kib("KernelPageSize:"), page >> 10),
-        Pages::Transparent => assert_eq!(kib("ShmemPmdMapped:"), 4096),
-        Pages::Plain | Pages::Mixed(_) => assert!(kib("Rss:") > 0),
-    }
+    let has_them = match server.pages() {
+        Pages::Huge(page) => kib("KernelPageSize:") == page >> 10,
+        Pages::Transparent => kib("ShmemPmdMapped:") == 4096,
+        Pages::Plain | Pages::Mixed(_) => kib("Rss:") > 0,
+    };
+    (server.pages(), has_them)
+}
+
+#[test]
+#[cfg_attr(miri, ignore = "maps a file")]
+fn a_second_mapping_gets_the_pages_that_the_first_reports() {
+    // The kernel may have no transparent hugepage to give just now.
+    let tries = [(); 5].map(|()| pages_of_a_second_mapping());
+    assert!(tries.iter().any(|&(_, has_them)| has_them), "{tries:?}");
 }
 
 /// Each thread writes its own word and then reads the other's. If both miss, a READ passed a WRITE.

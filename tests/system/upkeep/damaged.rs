@@ -69,12 +69,13 @@ fn a_closed_file_with_damaged_tables_is_refused_and_can_be_rebuilt() {
 fn check_finds_a_block_that_is_in_a_tree_and_is_not_lent() {
     let server = ServerProcess::start(&["--size", "2MiB"]);
     let tree = patient_client(&server.url()).open_tree("t").unwrap();
-    tree.put("k", [0xab; 500]).unwrap();
+    let value = Vec::from_iter((0..500_u32).map(|n| (n / 2) as u8));
+    tree.put("k", &value).unwrap();
     assert!(tree.check().unwrap().ok());
 
     let raw = RawSession::open(&server.url());
     let pool = raw.read(0, 1 << 20);
-    let offset = pool.windows(500).position(|bytes| bytes == [0xab; 500]).unwrap() - 12;
+    let offset = pool.windows(500).position(|bytes| bytes == value).unwrap() - 12;
     let first_word = &pool[offset..][..8];
     let tag =
         farleaf_common::block::Tag::from_bits(u64::from_le_bytes(first_word.try_into().unwrap()));

@@ -50,7 +50,7 @@ fn a_sweep_under_load_frees_what_was_leaked_and_a_dry_run_frees_nothing() {
 fn what_killed_writers_leak_is_freed_while_others_write() {
     let children = Workload::children();
     let kills = std::env::var("FARLEAF_TEST_KILLS").map_or(5, |kills| kills.parse().unwrap());
-    let servers = [ServerProcess::start(&["--size", "256MiB"])];
+    let servers = [ServerProcess::start(&["--size", "256MiB", "--lease", "90s"])];
     let mut workload = Workload::start(children, &servers[0].url(), 2, false);
     for _ in 0..kills {
         workload.await_progress(0, fastrand::u64(1..200));
