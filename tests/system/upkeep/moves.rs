@@ -9,7 +9,7 @@ use memory_server::{LocalCluster, Server};
 
 use super::{assert_as_loaded, load, under_load, unpaced, used_bytes};
 use crate::support::{
-    Process, ServerProcess, binary, eventually, farleaf, host, patient_client, scaled, url_of,
+    Process, ServerProcess, binary, eventually, farleaf, host, patient_client, url_of,
 };
 
 fn servers(count: usize) -> Vec<ServerProcess> {
@@ -20,7 +20,8 @@ fn servers(count: usize) -> Vec<ServerProcess> {
 
 #[test]
 fn a_fourth_server_gets_its_share_and_then_another_leaves() {
-    let (mut servers, keys) = (servers(4), scaled(30_000).max(6000));
+    // The working client holds tens of KiB on each server, which must be little beside the tree.
+    let (mut servers, keys) = (servers(4), 30_000);
     let (first_three, url) = (url_of(&servers[..3]), url_of(&servers));
     load(&patient_client(&first_three), "t", keys);
     let client = patient_client(&url);
