@@ -30,13 +30,14 @@ fn two_servers() -> ([ServerProcess; 2], Client, Tree) {
 
 /// Writers take what blocks are at hand, so a load may be done before node 1 has lent any.
 fn load_on_both(client: &Client) -> Tree {
+    let mut loaded = None;
     eventually("the tree has nodes on both servers", || {
         client.drop_tree("t").unwrap();
-        let tree = client.open_tree("t").unwrap();
+        let tree = loaded.insert(client.open_tree("t").unwrap());
         tree.put_many(&Vec::from_iter(entries())).unwrap();
         tree.check().unwrap().bytes_by_node.into_keys().eq([0, 1])
     });
-    client.open_tree("t").unwrap()
+    loaded.unwrap()
 }
 
 /// The errors from getting each key. Every get that succeeds is right.

@@ -210,7 +210,10 @@ impl Cluster {
             (Search::new(self, region), self.host.sleep(self.tuning.timeout));
         let (mut attempt, mut failure) = (None, None);
         loop {
-            let hindrance = failure.clone().unwrap_or_else(|| search.no_primary());
+            let hindrance = failure.clone().unwrap_or_else(|| match attempt {
+                Some(_) => unavailable(region.node, "its servers did not open a session in time"),
+                None => search.no_primary(),
+            });
             *region.hindrance.lock() = Some(hindrance.clone());
             let attempted = async {
                 match &mut attempt {

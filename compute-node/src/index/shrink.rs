@@ -66,8 +66,8 @@ impl Index {
                     self.shrink_in_lanes(right, lanes / 2, (Excluded(first), lane.1)),
                 )
                 .await;
+                let op = Op::new(&self.cluster);
                 for suspect in left.into_iter().chain(right) {
-                    let op = Op::new(&self.cluster);
                     at_edges.extend(self.shrink_from(&op, suspect, lane).await);
                 }
             }
